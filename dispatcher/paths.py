@@ -41,8 +41,7 @@ def normalise(path: object, what: str) -> str:
         raise ConfigError(f"{what} {text!r} leaves the work dir: use a relative path without '..'")
     if RECORD_FOLDER in parts:
         raise InRecordFolderError(f"{what} {text!r} is inside {RECORD_FOLDER}, which holds the run's record")
-    result = "/".join(parts) or "."
-    return text if result == text else result
+    return "/".join(parts) or "."
 
 
 def require_expanded(root: str, what: str) -> None:

@@ -80,13 +80,15 @@ class Task(Loadable):
         self.outlog = outlog
         self.errlog = errlog
         self.task_name = task_name
-        self._optional_files = None if optional_files is None else as_list(optional_files)
-        self._checkpoint_files = None if checkpoint_files is None else as_list(checkpoint_files)
-        self.params = params or None
-        self.expected_time = expected_time
-        self.cpus = cpus
-        self.gpus = gpus
-        self.resources = resources
+        # What is not given stays the class's, and takes no memory.
+        if optional_files is not None:
+            self.optional_files = optional_files
+        if checkpoint_files is not None:
+            self.checkpoint_files = checkpoint_files
+        if params:
+            self.params = params
+        if not (expected_time is None and cpus is None and gpus is None and resources is None):
+            self.expected_time, self.cpus, self.gpus, self.resources = expected_time, cpus, gpus, resources
 
     @classmethod
     def map(

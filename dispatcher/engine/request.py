@@ -1,4 +1,4 @@
-"""A request: what one call asks of the engine. It is a checked snapshot of a submission, and how to run it."""
+"""A request: what one call asks of the engine. It is a checked copy of a submission, and how to run it."""
 
 from __future__ import annotations
 
@@ -137,7 +137,7 @@ class Request:
     work_dir: Path
     machine: Machine
     resources: Resources
-    specs: list[TaskSpec]
+    specs: list[TaskSpec]  # The scan fills in their inputs.
     forward_common: tuple[str, ...] = ()
     backward_common: tuple[str, ...] = ()
     success_file: str | None = None

@@ -73,10 +73,10 @@ def _field_that_gives(keys: Table, kind: Any, items: Table) -> str:
 
 
 class Writer:
-    """The objects in `tables` may refer to each other in circles. A reference is written as a position there."""
+    """Objects of the kinds in `positions` may refer to each other in circles. A reference is written as a position."""
 
-    def __init__(self, tables: Mapping[type, Table]) -> None:
-        self._positions = {kind: dict(zip(table, itertools.count())) for kind, table in tables.items()}
+    def __init__(self, positions: Mapping[type, Mapping[Any, int]]) -> None:
+        self._positions = positions
 
     def fields(self, kind: type, objects: Table) -> Iterator[Table]:
         previous: Table | None = None

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dispatcher.model import Presence
+from dispatcher.record.attempts import Attempt
 from dispatcher.record.last_words import Words
-from dispatcher.record.state import Attempt, JobState, State
+from dispatcher.record.state import JobState, State
 from dispatcher.record.values import Exit, Phase
 from dispatcher.script.layout import NAME_SEPARATOR, Event, ScriptEnd, TaskEnd
 
@@ -38,17 +39,9 @@ def _apply(state: State, job: JobState, time: float, event: Event, rest: str, no
         case Event.START:
             _started(state, job, int(rest), time)
         case Event.END:
-            number, code, step, result, *detail = rest.split(" ", 4)
-            started = job.attempts.get(int(number))
-            start = started.start if started else time
-            attempt = Attempt(start, time, _TASK_ENDS[result], int(code), int(step))
-            if started:
-                attempt.saved, attempt.words = started.saved, started.words
-            if detail and attempt.result is TaskEnd.OK:
-                attempt.output_count = int(detail[0])
-            elif detail:
-                attempt.detail = detail[0]
-            _ended(state, job, int(number), attempt)
+            number, _, outcome = rest.partition(" ")
+            started = job.attempts.get(int(number)) or Attempt(time)
+            _ended(state, job, int(number), _as_it_ended(started, time, outcome))
         case Event.KEPT:
             earlier = job.attempts.get(int(rest))
             if earlier is None or earlier.result is not TaskEnd.OK:
@@ -59,13 +52,14 @@ def _apply(state: State, job: JobState, time: float, event: Event, rest: str, no
             _wrote(job, int(number), files.split(NAME_SEPARATOR)[1:])
         case Event.SAVED:
             number, answer = rest.split(" ")
-            job.attempts[int(number)].saved = answer == "1"
+            job.attempts[int(number)] = job.attempts[int(number)]._replace(saved=answer == "1")
             task = job.task_at(int(number))
             if answer == "1" and not task.is_done:
                 task.checkpoint = task.checkpoint._replace(was_saved=True)
         case Event.SAID:
             number, stream, is_cut, text = rest.split(" ", 3)
-            job.attempts[int(number)].words = Words.from_event(stream, is_cut == "1", text)
+            words = Words.from_event(stream, is_cut == "1", text)
+            job.attempts[int(number)] = job.attempts[int(number)]._replace(words=words)
         case Event.TAKE:
             number, home, position = rest.split(" ")
             _took(job, int(number), state.jobs[home], int(position))
@@ -116,13 +110,12 @@ def _took(job: JobState, number: int, home: JobState, position: int) -> None:
 
 def _started(state: State, job: JobState, number: int, time: float) -> None:
     task = job.task_at(number)
-    if number in job.attempts:
-        job.earlier_attempts += ((number, job.attempts[number]),)
+    if earlier := job.attempts.get(number):
+        job.earlier_attempts += ((number, earlier),)
     job.attempts[number] = Attempt(time)
     state.note_tried(task)
     if not job.speaks_of(number):
         return
-    task.attempt = job.attempts[number]
     if task.spec.checkpoints:
         task.checkpoint = task.checkpoint._replace(is_remote=True)
     if task.part:
@@ -144,8 +137,22 @@ def _wrote(job: JobState, number: int, files: list[str]) -> None:
         task.part.created = tuple(file.partition(" ")[2] for file in files if file.startswith("+"))
 
 
+def _as_it_ended(started: Attempt, time: float, outcome: str) -> Attempt:
+    code, step, word, *rest = outcome.split(" ", 3)
+    result, detail, output_count = _TASK_ENDS[word], "", 0
+    if rest and result is TaskEnd.OK:
+        output_count = int(rest[0])
+    elif rest:
+        detail = rest[0]
+    return Attempt(
+        started.start, time, result, int(code), int(step), detail, output_count, started.saved, started.words
+    )
+
+
 def _ended(state: State, job: JobState, number: int, attempt: Attempt) -> None:
     task = job.task_at(number)
+    if attempt.result is TaskEnd.KEPT and job.speaks_of(number):
+        task.earlier_attempt = task.attempt
     job.attempts[number] = attempt
     if attempt.result is TaskEnd.OK:
         job.last_success = attempt.end
@@ -154,8 +161,6 @@ def _ended(state: State, job: JobState, number: int, attempt: Attempt) -> None:
     if job.pool:
         job.pool.open.pop(task, None)
         job.pool.running.discard(task)
-    if attempt.result is not TaskEnd.KEPT:
-        task.attempt = attempt
     if task.uid in state.replaced:
         state.move(task, Phase.ABANDONED)
     elif job.replicated:

@@ -83,7 +83,7 @@ def events(text: str) -> str:
 
 def _is_edit(state: State, row: list[Any]) -> bool:
     _, first_uid, key, _, (_, steps, *_) = row
-    old = state.by_first_uid.get(first_uid)
+    old = state.current_version(first_uid)
     return old is not None and old.key != key and old.spec.steps == tuple(steps)
 
 

@@ -15,13 +15,13 @@ import msgspec
 
 from dispatcher.record import columns, sidecar
 from dispatcher.record.journal import Journal, Position
-from dispatcher.record.state import Attempt, JobState, Pool, State, TaskState
+from dispatcher.record.state import JobState, Pool, State, TaskState
 from dispatcher.record.values import Phase
 
 SUFFIX = ".snapshot"
 SHORTEST_GAIN = 256 << 10  # In bytes of the journal. Fewer are replayed in no time.
 BYTES_PER_TASK_WALKED = 2  # A session's few lines take as long to replay as this many bytes for each listed task.
-_TABLES = (TaskState, JobState, Pool, Attempt)
+_TABLES = (TaskState, JobState, Pool)
 
 
 class _Head(msgspec.Struct):
@@ -31,13 +31,24 @@ class _Head(msgspec.Struct):
     shape: int  # Two builds may have one version number and different fields.
 
 
+class _Positions(dict[TaskState, int]):
+    """In the table of tasks. It begins with the listed ones, which know their own and so take no memory here."""
+
+    def __init__(self, table: columns.Table) -> None:
+        super().__init__((task, position) for position, task in enumerate(table) if task.position != position)
+
+    def __missing__(self, task: TaskState) -> int:
+        return task.index
+
+
 def is_worth_saving(size: int, size_at_last: int) -> bool:
     return size - size_at_last > max(SHORTEST_GAIN, size // 20)
 
 
 def save(journal: Journal, state: State) -> None:
     tables = _tables_of(state)
-    writer = columns.Writer(tables)
+    jobs, pools = (dict(zip(tables[kind], itertools.count())) for kind in (JobState, Pool))
+    writer = columns.Writer({TaskState: _Positions(tables[TaskState]), JobState: jobs, Pool: pools})
     with contextlib.suppress(OSError):
         head = _Head(journal.position, _crc_of(journal.path, journal.size), list(map(len, tables.values())), _shape())
         parts = [writer.fields(kind, table) for kind, table in (*tables.items(), (State, [state]))]
@@ -75,15 +86,11 @@ def _tables_of(state: State) -> dict[type, columns.Table]:
     """An old version of a task is on the list of a job, if anything still refers to it."""
     jobs = list(state.jobs.values())
     in_jobs = (task for job in jobs for task in job.members)
-    others = (*state.old_parts, *state.unsynced, *state.listed, *state.tried.values())
+    known = itertools.chain(state.tasks.values(), in_jobs, state.old_parts, state.unsynced, state.tried.values())
+    replaced_in_list = {task for task in state.listed if not task.is_listed}
+    unlisted = dict.fromkeys(task for task in known if not task.is_listed and task not in replaced_in_list)
     pools = (*state.pools.values(), *(job.pool for job in jobs if job.pool))
-    tasks = list(dict.fromkeys(itertools.chain(state.tasks.values(), in_jobs, others)))
-    attempts = itertools.chain(
-        (task.attempt for task in tasks if task.attempt),
-        (attempt for job in jobs for attempt in job.attempts.values()),
-        (attempt for job in jobs for _, attempt in job.earlier_attempts),
-    )
-    return {TaskState: tasks, JobState: jobs, Pool: list(dict.fromkeys(pools)), Attempt: list(dict.fromkeys(attempts))}
+    return {TaskState: [*state.listed, *unlisted], JobState: jobs, Pool: list(dict.fromkeys(pools))}
 
 
 def _crc_of(path: Path, size: int) -> int:

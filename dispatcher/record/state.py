@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import marshal
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from dispatcher.model import Cause, Input, Presence, TaskSpec
-from dispatcher.record.last_words import Words
+from dispatcher.record.attempts import Attempt, Attempts
+from dispatcher.record.rare import USUAL, Rare, RareField
 from dispatcher.record.values import (
     NO_CHECKPOINT,
     Allocation,
@@ -27,6 +29,8 @@ from dispatcher.record.values import (
 from dispatcher.script.layout import TaskEnd
 
 Key = TypeVar("Key")
+
+_MARSHAL_VERSION = 2  # The last in which equal values give equal bytes.
 
 
 @dataclass(slots=True)
@@ -48,10 +52,7 @@ class TaskState:
     """One version of a task. An edit makes a new one, with the same `first_uid`."""
 
     uid: str
-    first_uid: str
-    new_key: str | None  # If that in its uid no longer holds.
     spec: TaskSpec
-    tag_number: int = 0  # Grows when remote files were lost, so that the old tag counts no more.
     phase: Phase = Phase.PENDING
     position: int | None = None  # In the latest task list, if it is in it.
     sent: bool = False  # Its inputs are in the run's folder.
@@ -59,33 +60,55 @@ class TaskState:
     completed: bool = False  # Its result belongs to a run that completed.
     job: JobState | None = None  # The latest one.
     number: int = 0  # In that job's events. Negative if only its claim has shown that the job took it.
-    attempt: Attempt | None = None  # The latest one that really ran.
     submitted: float = 0.0  # When it first was, by the time of day.
     env: str = ""  # The environment that it ran in.
     attempts: int = 0
-    attempts_before: int = 0  # Those before its retries were last renewed.
-    retries_spent: int = 0
-    interruptions: int = 0
     raised: Raised = Raised()  # noqa: RUF009
-    failure: Failure | None = None
-    stderr: str = ""
-    files: Files = ()  # What came home.
-    stale: Files = ()  # What came home before a true edit.
-    leftovers: Files = ()  # What came home for a failure, or for another command or environment.
-    required: tuple[str, ...] | None = None  # The outputs that its job had to leave, if those are not all.
-    used_up: tuple[str, ...] = ()  # In place: the inputs that it removed itself.
+    packed_files: bytes = b""
     part: Part | None = None
-    log_offsets: tuple[LogOffset, ...] = ()
-    checkpoint: Checkpoint = NO_CHECKPOINT
-    cancel: Cancel | None = None
+    rare: Rare = USUAL
+
+    tag_number = RareField[int]()
+    earlier_attempt = RareField[Attempt | None]()
+    attempts_before = RareField[int]()
+    retries_spent = RareField[int]()
+    interruptions = RareField[int]()
+    failure = RareField[Failure | None]()
+    stderr = RareField[str]()
+    stale = RareField[Files]()
+    leftovers = RareField[Files]()
+    required = RareField[tuple[str, ...] | None]()
+    used_up = RareField[tuple[str, ...]]()
+    log_offsets = RareField[tuple[LogOffset, ...]]()
+    checkpoint = RareField[Checkpoint]()
+    cancel = RareField[Cancel | None]()
+
+    @property
+    def first_uid(self) -> str:
+        return self.rare.first_uid or self.uid
+
+    @property
+    def files(self) -> Files:
+        """What came home. It is held as bytes, which take a third of the room."""
+        return marshal.loads(self.packed_files) if self.packed_files else ()
+
+    @files.setter
+    def files(self, files: Files) -> None:
+        self.packed_files = marshal.dumps(files, _MARSHAL_VERSION) if files else b""
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The latest one that really ran."""
+        latest: Attempt | None = self.job.attempts.get(self.number) if self.job else None
+        return latest if latest and latest.result is not TaskEnd.KEPT else self.rare.earlier_attempt
 
     @property
     def has_checkpoint(self) -> bool:
-        return bool(self.checkpoint.home) or self.checkpoint.was_saved
+        return bool(self.rare.checkpoint.home) or self.rare.checkpoint.was_saved
 
     @property
     def needs_sending(self) -> bool:
-        return not self.sent or self.checkpoint.is_due_out
+        return not self.sent or self.rare.checkpoint.is_due_out
 
     @property
     def tree(self) -> str:
@@ -94,11 +117,12 @@ class TaskState:
     @property
     def key(self) -> str:
         """The content hash; identical tasks are told apart by a suffix."""
-        return self.new_key or self.uid.partition(".")[2]
+        return self.rare.new_key or self.uid.partition(".")[2]
 
     @key.setter
     def key(self, key: str) -> None:
-        self.new_key = None if key == self.uid.partition(".")[2] else key
+        if key != self.key:
+            self.rare = self.rare._replace(new_key="" if key == self.uid.partition(".")[2] else key)
 
     @property
     def tag(self) -> str:
@@ -122,21 +146,6 @@ class TaskState:
         """The position of a task that is known to be listed."""
         assert self.position is not None
         return self.position
-
-
-@dataclass(slots=True, eq=False)
-class Attempt:
-    """What a job's events say of one start of one of its tasks."""
-
-    start: float
-    end: float | None = None
-    result: TaskEnd | None = None
-    code: int = 0
-    step: int = 0
-    detail: str = ""
-    output_count: int = 0  # Of its output files, if it has folders or wildcards among them.
-    saved: bool = False  # It changed the task's checkpoint files.
-    words: Words | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -181,7 +190,7 @@ class JobState:
     replicas: int = 0  # How many elements of a user's own array must leave their mark.
     taken: dict[int, TaskState] = field(default_factory=dict)  # From other jobs' lists, by number.
     holding: dict[TaskState, None] = field(default_factory=dict)  # The tasks that it `holds`.
-    attempts: dict[int, Attempt] = field(default_factory=dict)  # The latest of each task, by number.
+    attempts: Attempts = field(default_factory=Attempts)
     earlier_spells: tuple[tuple[float, float], ...] = ()  # From `begin` to the last event, before each requeue.
     earlier_attempts: tuple[tuple[int, Attempt], ...] = ()  # Those that a requeue started again.
     last_event: float = 0.0
@@ -243,6 +252,7 @@ class JobState:
 
     def hold(self, task: TaskState, number: int) -> None:
         if task.job:
+            task.earlier_attempt = task.attempt
             task.job.let_go(task)
         task.job, task.number = self, number
         self.holding[task] = None
@@ -320,7 +330,7 @@ class State:
     to_clean: dict[str, str] = field(default_factory=dict)  # Addresses of retired runs, by id.
     trees: dict[str, Tree] = field(default_factory=dict)
     tasks: dict[str, TaskState] = field(default_factory=dict)  # The current version of each, by uid.
-    by_first_uid: dict[str, TaskState] = field(default_factory=dict)
+    later_versions: dict[str, TaskState] = field(default_factory=dict)  # Those of them that are, by first uid.
     listed: list[TaskState] = field(default_factory=list)
     jobs: dict[str, JobState] = field(default_factory=dict)
     pools: dict[str, Pool] = field(default_factory=dict)
@@ -380,10 +390,19 @@ class State:
         task.cancel = None
         self.cancelled.pop(task.uid, None)
 
+    def add(self, task: TaskState) -> None:
+        self.tasks[task.uid] = self.ungrouped[task.uid] = task
+        if task.rare.first_uid:
+            self.later_versions[task.first_uid] = task
+
+    def current_version(self, first_uid: str) -> TaskState | None:
+        return self.later_versions.get(first_uid) or self.tasks.get(first_uid)
+
     def drop(self, task: TaskState) -> None:
         self.cancelled.pop(task.uid, None)
         self.recalled.pop(task.uid, None)
-        del self.tasks[task.uid], self.by_first_uid[task.first_uid]
+        self.later_versions.pop(task.first_uid, None)
+        del self.tasks[task.uid]
         self._unindex(task)
         self.trees[task.tree].has_old_versions = True
         if task.is_listed:

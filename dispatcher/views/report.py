@@ -11,7 +11,8 @@ from typing import Any
 from dispatcher.disk import disk_errors
 from dispatcher.model import TaskResult
 from dispatcher.record import results
-from dispatcher.record.state import Attempt, JobState, State, TaskState
+from dispatcher.record.attempts import Attempt
+from dispatcher.record.state import JobState, State, TaskState
 from dispatcher.record.values import Ending, Stage
 from dispatcher.script.layout import TaskEnd
 from dispatcher.views import usage

@@ -11,7 +11,8 @@ from typing import Any
 
 from dispatcher.config import units
 from dispatcher.model import Presence
-from dispatcher.record.state import Attempt, JobState, State, TaskState
+from dispatcher.record.attempts import Attempt
+from dispatcher.record.state import JobState, State, TaskState
 from dispatcher.record.values import Phase
 from dispatcher.script.layout import TaskEnd
 
@@ -78,7 +79,7 @@ def _attempts(state: State, job: JobState, spells: list[tuple[float, float]]) ->
 def _use_of(state: State, job: JobState, task: TaskState, attempt: Attempt) -> str:
     if _is_replaced(state, task):
         return "superseded"
-    is_latest = task.attempt is attempt
+    is_latest = task.attempt == attempt
     if attempt.result is TaskEnd.OK and not job.replicated:
         return "useful" if is_latest and task.is_done else "superseded"  # Its result was lost, and made again.
     if is_latest and (task.is_done or (attempt.result is None and job.holds(task))):
@@ -89,7 +90,7 @@ def _use_of(state: State, job: JobState, task: TaskState, attempt: Attempt) -> s
 
 def _is_replaced(state: State, task: TaskState) -> bool:
     """A result that another record has taken over is not."""
-    current = state.by_first_uid.get(task.first_uid)
+    current = state.current_version(task.first_uid)
     return current is not task and (current is not None or task.phase is not Phase.COLLECTED)
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from dispatcher import model
 from dispatcher.engine.resume import hashes
 from dispatcher.model import Input, TaskSpec
-from dispatcher.record import entries, journal, state
+from dispatcher.record import entries, journal, values
 from dispatcher.record.record import Record
 from dispatcher.script import layout
 
@@ -85,4 +85,4 @@ def vocabulary():
 
 
 def fields_of(name):
-    return list(next(vars(module)[name] for module in (entries, state, model) if name in vars(module))._fields)
+    return list(next(vars(module)[name] for module in (entries, values, model) if name in vars(module))._fields)

@@ -2,8 +2,8 @@ import pytest
 
 from dispatcher import Task, TasksFailedError
 from dispatcher.record import columns, entries, snapshot
+from dispatcher.record.attempts import Attempt
 from dispatcher.record.record import Record
-from dispatcher.record.state import Attempt
 from tests.support.states import always_snapshots, check_snapshots
 
 

@@ -192,7 +192,7 @@ class _Watch:
     @property
     def task(self) -> TaskState | None:
         found = self._found
-        return self._driver.state.by_first_uid.get(found.first_uid) if isinstance(found, TaskState) else None
+        return self._driver.state.current_version(found.first_uid) if isinstance(found, TaskState) else None
 
     @property
     def job(self) -> JobState | None:

@@ -18,7 +18,8 @@ from dispatcher.engine.loop.progress import Display
 from dispatcher.engine.request import OnChange, Request
 from dispatcher.engine.resume import choose_record, recovery, scan
 from dispatcher.engine.resume.choose_record import Choice, Kin
-from dispatcher.engine.resume.reconcile import Circumstances, Reconciliation, Treatment, reconcile
+from dispatcher.engine.resume.decisions import Circumstances, Treatment
+from dispatcher.engine.resume.reconcile import Reconciliation, reconcile
 from dispatcher.engine.rules import lifecycle
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.rules.room import our_jobs
@@ -63,9 +64,7 @@ def _open(request: Request, clock: Clock | None, display: Display | None, held: 
     _take_in(driver, decided)
     if choice.record.writable:
         choice.record.driver.end_reservation()
-    # These would stay in memory for the whole run.
-    choice.neighbours.clear()
-    request.specs[:] = [task.spec for task in driver.state.listed]
+    choice.neighbours.clear()  # They would stay in memory for the whole run.
     return driver
 
 
@@ -211,7 +210,8 @@ def _take_in(driver: Driver, decided: Reconciliation) -> None:
         log.info("going on with the rerun that was begun before")
     if decided.moving and not decided.is_earlier_stage:
         _change_machine(driver)
-    for entry in decided.entries:
+    while decided.entries:  # Each gives up its memory to the tasks that come of the next.
+        entry = decided.entries.pop(0)
         record.add(entry)
         if type(entry) is entries.TasksAdded:
             record.add(*driver.holding.before_first_attempt(state.tasks[row.uid] for row in entry.rows))

@@ -53,7 +53,7 @@ def give(order: Order, record: Record, machine: Machine | None) -> int:
     if order.deed is Deed.RETRY:
         return len(tasks)
     running = results.running_tasks(record.state)
-    now = (record.state.by_first_uid.get(task.first_uid) for task in tasks)
+    now = (record.state.current_version(task.first_uid) for task in tasks)
     return sum(
         task is not None and not task.is_done and (task not in running or order.deed is Deed.CANCEL) for task in now
     )

@@ -210,7 +210,7 @@ class CommonOutputs:
         movable: dict[str, int] = {}
         staying: dict[str, int] = {}
         for (_, path), old in review.stale.items():
-            new = state.by_first_uid.get(old.first_uid)
+            new = state.current_version(old.first_uid)
             is_rewritten = new is not None and new.part is not None and path in new.part.wrote
             if self._holding.has_copies and (path in fetch.files or path not in state.common_files):
                 continue

@@ -50,7 +50,7 @@ class Steering:
 
 
 def affected_by(order: Order, state: State) -> list[TaskState]:
-    named = (state.by_first_uid[uid] for uid in order.first_uids if uid in state.by_first_uid)
+    named = filter(None, map(state.current_version, order.first_uids))
     match order.deed:
         case Deed.CANCEL:
             return [task for task in named if not task.is_done]

@@ -16,7 +16,7 @@ def is_as_listed(specs: Sequence[TaskSpec], common: tuple[Input, ...], state: St
     if specs != [task.spec for task in state.listed]:
         return False
     # A driver may be killed after adding new versions and before listing them. The list then still has the old ones.
-    if not all(task.is_listed and not task.new_key for task in state.listed):
+    if not all(task.is_listed and not task.rare.new_key for task in state.listed):
         return False
     trees = state.trees.keys() if len(state.trees) == 1 else {task.tree for task in state.listed}
     return all(hashes.content(state.trees[tree].common) == hashes.content(common) for tree in trees)

@@ -6,7 +6,6 @@ import contextlib
 import os
 import sys
 import time
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +15,7 @@ from dispatcher.disk import digest_of_file, disk_errors, stamp_of, sync_if_possi
 from dispatcher.engine.files.checkpoints import left_by
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.request import Request
+from dispatcher.engine.resume.links import Links
 from dispatcher.engine.session import Session
 from dispatcher.errors import ConfigError, MissingFileError
 from dispatcher.lookup import Globber
@@ -26,14 +26,12 @@ _TICK_NS = 20_000_000  # File times come from a clock that advances in ticks of 
 _COARSE_TICK_NS = 2_000_000_000  # For file systems that keep whole seconds.
 _MAY_BE_MAPPED = 1 << 20
 _MOST_NAMED = 10
-_MANY_FOLDERS = 200
 
 
 @dataclass
 class Scan:
-    """The tasks with their inputs as they are on the disk now."""
+    """What was found besides the tasks' own inputs."""
 
-    specs: list[TaskSpec]
     common: tuple[Input, ...]
     missing_common: str | None = None  # Each says which pattern has no match.
     missing: dict[int, str] = field(default_factory=dict)  # By the task's position.
@@ -55,27 +53,29 @@ class Scan:
 
 
 def scan(session: Session, holding: Holding) -> Scan:
-    request, result = session.request, Scan([], ())
-    reader = _Reader(request, session.state)
+    """Fills in the inputs of the request's tasks."""
+    request, result = session.request, Scan(())
+    reader, links = _Reader(request, session.state), Links(str(request.work_dir))
     with disk_errors(request.work_dir):
         result.common, lacking = reader.inputs(".", request.forward_common)
         if lacking:
             result.missing_common = f"forward_common_files: {lacking} matches nothing in {request.work_dir}"
+        folders = [spec.folder for spec in request.specs]
+        links.require_targets(folders)
         for index, spec in enumerate(request.specs):
-            reader.follow_links(spec.folder, index)
             if recorded := reader.as_recorded(spec):
-                result.specs.append(recorded)
+                request.specs[index] = recorded
                 continue
             inputs, lacking = reader.inputs(
                 spec.folder, spec.forward, holding.logs_to_ignore(spec), reader.checkpoints(spec)
             )
-            result.specs.append(reader.unchanged(spec, inputs))
+            request.specs[index] = reader.unchanged(spec, inputs)
             if lacking:
                 where = request.work_dir / spec.folder
                 result.missing[index] = f"task {index} ({spec.name or spec.folder}): input {lacking} is not in {where}"
             if not inputs and os.path.isfile(f"{request.work_dir}/{spec.folder}"):
                 raise ConfigError(f"task {index}: task_work_path {spec.folder} is a file, not a folder")
-        result.aliases, result.linked = reader.aliases(request.specs), reader.linked(request.specs)
+        result.aliases, result.linked = links.aliases(folders), links.linked(folders)
     return result
 
 
@@ -98,10 +98,6 @@ class _Reader:
             if self._known[task.spec.folder] is not task.spec:
                 self._cached.update((paths.join(task.spec.folder, each.path), each) for each in task.spec.inputs)
         self._read: dict[tuple[int, int], tuple[str, int]] = {}  # So a file linked into 200 folders is read once.
-        self._real = {".": self._root}  # Where each link, and each folder above a task's, really is.
-        self._looks: Counter[str] = Counter()
-        self._links: dict[str, set[str]] = {}  # The names of the links in a folder.
-        self._has_links = False
         self._globber = Globber()
 
     def inputs(
@@ -181,42 +177,6 @@ class _Reader:
             if status.st_size > 4096:
                 self._read[node] = digest, stamp
         return Input(sys.intern(name), digest, status.st_size, stamp, executable)
-
-    def follow_links(self, folder: str, index: int) -> str:
-        """Where the folder really is."""
-        if folder in self._real:
-            return self._real[folder]
-        parent, _, name = folder.rpartition("/")
-        real_parent = self._real.get(parent or ".") or self._real.setdefault(parent, self.follow_links(parent, index))
-        path = f"{real_parent}/{name}"
-        if self._is_link(real_parent, name):
-            path, self._has_links = os.path.realpath(path), True
-            if not os.path.exists(path) and not path.startswith(f"{self._root}/"):
-                raise MissingFileError(f"task {index}: {folder} is a link to {path}, which is not there")
-            self._real[folder] = path
-        return path
-
-    def _is_link(self, parent: str, name: str) -> bool:
-        """One listing costs less than a look at each of many names."""
-        if parent not in self._links:
-            self._looks[parent] += 1
-            if self._looks[parent] == _MANY_FOLDERS:
-                with contextlib.suppress(OSError), os.scandir(parent) as found:
-                    self._links[parent] = {each.name for each in found if each.is_symlink()}
-            return os.path.islink(f"{parent}/{name}")
-        return name in self._links[parent]
-
-    def aliases(self, specs: Sequence[TaskSpec]) -> list[str]:
-        first: dict[str, str] = {}
-        found = []
-        for folder in dict.fromkeys(spec.folder for spec in specs) if self._has_links else ():
-            if (other := first.setdefault(self.follow_links(folder, 0), folder)) != folder:
-                found.append(f"{other} and {folder}")
-        return found
-
-    def linked(self, specs: Sequence[TaskSpec]) -> list[str]:
-        folders = dict.fromkeys(spec.folder for spec in specs) if self._has_links else ()
-        return [each for each in folders if each != "." and self.follow_links(each, 0) != f"{self._root}/{each}"]
 
 
 def _is_untouched(file: Input, status: os.stat_result) -> bool:

@@ -91,7 +91,7 @@ class Backlog:
 def _take_ready(state: State) -> list[TaskState]:
     if not state.ungrouped:
         return []
-    if any(task.first_uid not in state.by_first_uid for task in state.replaced.values()):
+    if any(state.current_version(task.first_uid) is None for task in state.replaced.values()):
         return []  # Another task has taken its outputs, and must not write them beside it.
     blocked = {task.first_uid for task in state.replaced.values()}
     pending, state.ungrouped = state.ungrouped, {}

@@ -100,7 +100,7 @@ def _overlap(task: TaskState, *others: TaskState | None) -> bool:
 def _find_stale(
     state: State, old: TaskState, writers: Mapping[str, list[TaskState]], result: Review, may_repeat: bool
 ) -> None:
-    new = state.by_first_uid.get(old.first_uid)
+    new = state.current_version(old.first_uid)
     if new and new.key == old.key:
         return  # The same work makes the same files.
     rewritten = new.part.wrote if new and new.part else {}

@@ -12,8 +12,9 @@ from dispatcher.engine.rules.lifecycle import Demand, Moment, Move
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.rules.room import Kind, Room, our_jobs
 from dispatcher.record import results
+from dispatcher.record.attempts import Attempt
 from dispatcher.record.entries import Verdict
-from dispatcher.record.state import Attempt, JobState, State, TaskState
+from dispatcher.record.state import JobState, State, TaskState
 from dispatcher.record.values import Cancel, Ending, Phase, Stage
 from dispatcher.script import layout
 

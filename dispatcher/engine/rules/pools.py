@@ -12,7 +12,8 @@ from dispatcher.engine.rules import retries, room
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.rules.room import Kind, Room
 from dispatcher.model import Cause, fingerprint
-from dispatcher.record.state import Attempt, JobState, Pool, State, TaskState
+from dispatcher.record.attempts import Attempt
+from dispatcher.record.state import JobState, Pool, State, TaskState
 from dispatcher.record.values import Stage
 from dispatcher.script.layout import TaskEnd
 

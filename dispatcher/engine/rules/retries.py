@@ -9,8 +9,9 @@ from enum import Enum
 
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.model import Cause
+from dispatcher.record.attempts import Attempt
 from dispatcher.record.entries import Resend, RunThinned, Verdict
-from dispatcher.record.state import Attempt, State, TaskState
+from dispatcher.record.state import State, TaskState
 from dispatcher.record.values import Failure, Phase, Raised
 from dispatcher.resources import Resources
 from dispatcher.script.layout import TaskEnd

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from dispatcher.engine.rules import pools, retries
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.model import Cause, Presence
+from dispatcher.record.attempts import Attempt
 from dispatcher.record.entries import Verdict
 from dispatcher.record.last_words import tidied
-from dispatcher.record.state import Attempt, JobState, TaskState
+from dispatcher.record.state import JobState, TaskState
 from dispatcher.record.values import Failure
 from dispatcher.script.layout import ScriptEnd, TaskEnd
 

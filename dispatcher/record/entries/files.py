@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-
 from dispatcher.model import Input
 from dispatcher.record.entries.base import AboutTasks, Entry
 from dispatcher.record.state import State
@@ -66,10 +64,6 @@ class Arrived(Entry):
 
 class Collected(Entry):
     files: dict[str, Files]  # By uid.
-
-    def share_memory(self) -> None:
-        for uid, files in self.files.items():
-            self.files[uid] = tuple([(sys.intern(name), time) for name, time in files])
 
     def apply(self, state: State) -> None:
         state.arrived.clear()

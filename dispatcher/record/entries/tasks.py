@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from dispatcher import paths
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.entries.base import AboutTasks, Entry
+from dispatcher.record.rare import Rare
 from dispatcher.record.state import Part, State, TaskState, Tree
 from dispatcher.record.values import Cancel, Files, Phase
 
@@ -30,8 +31,7 @@ class Row(NamedTuple):
 
     @classmethod
     def of(cls, task: TaskState) -> Row:
-        first_uid = "" if task.first_uid == task.uid else task.first_uid
-        return cls(task.uid, first_uid, task.key, task.tag_number, task.spec)
+        return cls(task.uid, task.rare.first_uid, task.key, task.tag_number, task.spec)
 
 
 class TasksAdded(Entry):
@@ -53,15 +53,17 @@ class TasksAdded(Entry):
         state.arrived.clear()  # Those files may be an earlier version's.
         edited = set(self.edited)
         for uid, first_uid, key, tag_number, spec in self.rows:
-            task = TaskState(uid, first_uid or uid, None, spec, tag_number)
+            task = TaskState(uid, spec)
+            if tag_number or first_uid not in ("", uid):
+                task.rare = Rare("" if first_uid == uid else first_uid, tag_number=tag_number)
             task.key = key
-            if old := state.by_first_uid.get(task.first_uid):
+            if old := state.current_version(task.first_uid):
                 _hand_down_files(old, task, uid in edited)
                 cancelled = state.cancelled.get(old.uid) and old.cancel
                 state.drop(old)
                 if cancelled:
                     task.cancel, state.cancelled[uid] = cancelled, task
-            state.tasks[uid] = state.by_first_uid[task.first_uid] = state.ungrouped[uid] = task
+            state.add(task)
 
 
 def _hand_down_files(old: TaskState, new: TaskState, is_edit: bool) -> None:
