@@ -110,6 +110,13 @@ def head_of(pattern: str) -> str:
     return "" if pattern == "." else pattern[: magic.start() if magic else None]
 
 
+def tail_of(pattern: str) -> str:
+    """The text after the last wildcard, if any. Each match ends with it, or lies in a folder that does."""
+    if not is_glob(pattern):
+        return ""
+    return pattern[max(map(pattern.rfind, "*?[]")) + 1 :].removeprefix("/")  # `**/a` also matches `a`.
+
+
 def select(pattern: str, names: Iterable[str]) -> list[str]:
     """The names in a listing that a pattern stands for. A name as written wins over a wildcard."""
     names = list(names)
