@@ -12,7 +12,7 @@ from dispatcher import log, paths
 from dispatcher.engine.clock import Clock
 from dispatcher.engine.request import Request
 from dispatcher.errors import CancelledError
-from dispatcher.record import outline
+from dispatcher.record import outline, results
 from dispatcher.record.lock import Message
 from dispatcher.record.record import Record
 from dispatcher.record.state import State
@@ -58,6 +58,14 @@ class Session:
         """Of the work dir's other records that may have files where the request's tasks write."""
         near = outline.records_near(self.record.work_dir, self.request.reach, but=self.record.path)
         return [record.state for record in near]
+
+    @functools.cached_property
+    def results_of_other_records(self) -> set[tuple[str, int]]:
+        """Paths and times, such as those of an earlier stage."""
+        found = set[tuple[str, int]]()
+        for state in self.neighbours():
+            found.update(state.common_files.items(), results.files_of(state.tasks.values()))
+        return found
 
     def listen(self) -> bool:
         """Hear a cancel or an interrupt, and say whether the run is being cancelled."""

@@ -18,6 +18,7 @@ from dispatcher.engine.files import checkpoints, in_place
 from dispatcher.engine.session import Session
 from dispatcher.model import Input, Launch, Parcel, TaskSpec
 from dispatcher.record.entries import Entry
+from dispatcher.record.results import files_of
 from dispatcher.record.state import TaskState
 from dispatcher.record.values import Files
 from dispatcher.script import render
@@ -207,9 +208,8 @@ class InPlace(Linked):
     @functools.cached_property
     def _results_of_other_tasks(self) -> set[tuple[str, int]]:
         """An earlier command's may be too recent for their age to give them away."""
-        tasks = [task for task in self._session.state.tasks.values() if not task.is_listed]
-        tasks += (task for state in self._session.neighbours() for task in state.tasks.values())
-        return {(paths.join(task.spec.folder, name), mtime) for task in tasks for name, mtime in task.files}
+        unlisted = (task for task in self._session.state.tasks.values() if not task.is_listed)
+        return files_of(unlisted) | self._session.results_of_other_records
 
 
 def _not_written_again(task: TaskState, files: Files, earlier: Container[tuple[str, int]]) -> list[str]:

@@ -47,16 +47,6 @@ class Neighbourhood:
         return found
 
     @functools.cached_property
-    def results_of_other_records(self) -> set[tuple[str, int]]:
-        """Paths and times, such as those of an earlier stage."""
-        found = set[tuple[str, int]]()
-        for state in self.session.neighbours():
-            found.update(state.common_files.items())
-            for task in state.tasks.values():
-                found.update((paths.join(task.spec.folder, name), mtime) for name, mtime in task.files)
-        return found
-
-    @functools.cached_property
     def task_folders(self) -> set[str]:
         """With those above them."""
         recorded = [task.spec for task in list(self.session.state.tasks.values())]
@@ -156,7 +146,7 @@ class Landing(Gate):
         # With the change time too: a file that is moved into place keeps its old modification time.
         if max(status.st_mtime, status.st_ctime) >= self._submitted(path):
             return False
-        return self._is_named(path) or (path, status.st_mtime_ns) in self._around.results_of_other_records
+        return self._is_named(path) or (path, status.st_mtime_ns) in self._around.session.results_of_other_records
 
     def _is_named(self, path: str) -> bool:
         """Whether the user has declared it, or a folder that it is in. A wildcard also takes in their own files."""
