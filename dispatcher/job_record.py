@@ -155,10 +155,9 @@ class JobRecord:
         rows, names = notebook.Metrics(), [names] if isinstance(names, str) else names
         with control.attached(self._copy(), self.machine, lock=False) as driver:
             name = paths.normalise(file, "file") if file else None
-            written_over = results.files_written_over(driver.state) if unlisted else {}
-            for task, result in zip(
-                results.tasks_of(driver.state, unlisted), results.all_of(driver.state, unlisted), strict=True
-            ):
+            written_over = results.unlisted_results(driver.state) if unlisted else {}
+            tasks = [*driver.state.listed, *written_over]
+            for task, result in zip(tasks, results.of_tasks(driver.state, tasks), strict=True):
                 is_own = written_over.get(task, set()).isdisjoint([name] if name else task.spec.logs)
                 pieces = logs.all_output(driver, task, name) if is_own else ()
                 rows.append({"task": result.name, "state": result.state, "values": last_values_in(pieces, names)})

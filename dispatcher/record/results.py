@@ -128,13 +128,16 @@ def files_of(tasks: Iterable[TaskState]) -> set[tuple[str, int]]:
     return {(paths.join(task.spec.folder, name), mtime) for task in tasks for name, mtime in task.files}
 
 
-def unlisted_results(state: State) -> list[TaskState]:
-    """The tasks that earlier requests listed, and whose results came home and have not been written over."""
+def unlisted_results(state: State) -> dict[TaskState, set[str]]:
+    """The tasks that earlier requests listed, and whose results came home and have not been written over.
+
+    Each has those of its logs that a later task has written too.
+    """
     if len(state.tasks) == len(state.listed):
-        return []
+        return {}
     done = (task for task in state.tasks.values() if not task.is_listed and task.phase is Phase.COLLECTED)
     written_over = files_written_over(state)
-    return [task for task in done if written_over[task].issubset(task.spec.logs)]
+    return {task: written_over[task] for task in done if written_over[task].issubset(task.spec.logs)}
 
 
 def files_written_over(state: State) -> dict[TaskState, set[str]]:
@@ -153,13 +156,13 @@ def files_written_over(state: State) -> dict[TaskState, set[str]]:
     return found
 
 
-def tasks_of(state: State, unlisted: bool = False) -> list[TaskState]:
-    return state.listed + unlisted_results(state) if unlisted else state.listed
-
-
 def all_of(state: State, unlisted: bool = False) -> list[TaskResult]:
+    return of_tasks(state, [*state.listed, *unlisted_results(state)] if unlisted else state.listed)
+
+
+def of_tasks(state: State, tasks: Iterable[TaskState]) -> list[TaskResult]:
     shared, running = shared_in(state), running_tasks(state)
-    return [result_of(task, shared, running) for task in tasks_of(state, unlisted)]
+    return [result_of(task, shared, running) for task in tasks]
 
 
 def failures_of(state: State) -> list[TaskResult]:
