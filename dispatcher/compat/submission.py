@@ -269,8 +269,7 @@ class Submission(dispatcher.Submission):
 
 
 def _with_implied_outputs(request: Request) -> Request:
-    """Bohrium returns all of a job's files if it is asked for none, and bohr-agent-sdk relies on that."""
-    if type(request.machine.context).__name__ not in ("BohriumContext", "OpenAPIContext"):
+    if not request.machine.context.returns_all_unless_asked:
         return request
     if request.backward_common or any(spec.results for spec in request.specs):
         return request

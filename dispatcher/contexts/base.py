@@ -72,6 +72,11 @@ class Context(ABC):
         return self.in_place
 
     @property
+    def returns_all_unless_asked(self) -> bool:
+        """Under the facade: whether a submission that lists no output at all gets each task's whole folder."""
+        return False
+
+    @property
     def shelf(self) -> Shelf | None:
         """Where a run keeps content that is sent once for many places, if it can."""
         return None

@@ -63,6 +63,10 @@ class PlatformContext(OfflineContext):
         return not self.remote_profile["ignore_exit_code"]  # With that, they are the only proof of success.
 
     @property
+    def returns_all_unless_asked(self) -> bool:
+        return True  # As the platform does with a job's files. bohr-agent-sdk relies on it.
+
+    @property
     @abstractmethod
     def project(self) -> int:
         """The project that jobs are charged to."""
