@@ -74,8 +74,12 @@ def logs(
         raise click.UsageError("give one of --out, --err and --job; without them, both of a task's streams are shown")
     stream = next((each for each, wanted in streams.items() if wanted), None)
     (record,) = loading.owners(loading.records(folder, machine, run_name), [name])
+    has_printed = False
     for kind, data in record._streams(name, stream, tail, follow):
         output.raw(data, err=kind == "err" and not stream)
+        has_printed = True
+    if stream == "job" and not has_printed and tail != 0:
+        log.info(f"there is no job output for {name}")
 
 
 @click.command()

@@ -51,6 +51,8 @@ def test_a_second_terminal_sees_and_steers_a_live_driver(cluster):
         assert expected in text
     assert lab.cli("logs", "work", "slow", "--tail", "2").stdout == "2\n3\n"
     assert lab.cli("logs", "work", "bad").stderr == "Lost atoms\n"
+    silent = lab.cli("logs", "work", "slow", "--job")
+    assert (silent.stdout, silent.stderr) == ("", "dispatcher: there is no job output for slow\n")
     assert "did you mean 'slow'" in lab.cli("logs", "work", "slwo", status=2).stderr
     assert lab.cli("fetch", "work").stdout == "fetched 0 results\n"
     assert "another driver" in lab.cli("clean", "work", status=3).stderr
