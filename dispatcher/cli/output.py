@@ -20,6 +20,7 @@ import click
 from dispatcher import log, paths
 from dispatcher.config import units
 from dispatcher.model import CacheUsage, CheckStep
+from dispatcher.record import results
 from dispatcher.views import notebook, wording
 
 if TYPE_CHECKING:
@@ -130,7 +131,8 @@ def status(runs: list[dict[str, Any]], details: bool, asked: bool) -> None:
             if rest := len(run["jobs"]) - len(jobs):
                 say(f"  and {rest:,} more; --tasks lists them")
         for group in run["failures"][: None if details else FEW]:
-            say(f"\n  {len(group['tasks']):,} x {group['cause']}: {log.some(group['tasks'])}", "red")
+            cause = results.with_file_quoted(group["cause"])
+            say(f"\n  {len(group['tasks']):,} x {cause}: {log.some(group['tasks'])}", "red")
             for line in wording.last_lines(group["example"]):
                 say(f"      {wording.shortened(line)}")
         if details:

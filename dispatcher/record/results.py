@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from enum import Enum
@@ -36,6 +37,7 @@ _BY_PHASE = {
     Phase.ABANDONED: Status.ABANDONED,
 }
 _ABOUT_A_FILE = (Cause.MISSING_OUTPUT, Cause.LOST_OUTPUT, Cause.LOST_INPUT)
+_KIND_WITH_A_FILE = re.compile(rf"({'|'.join(_ABOUT_A_FILE)}) (.+?)( \(\d+ of \d+ files are left\))?")
 
 
 def name_of(task: TaskState, shared: Container[str]) -> str:
@@ -180,6 +182,16 @@ def kind_of_failure(result: TaskResult) -> str:
         file = result.detail.partition("\n")[0]
         return f"{result.cause} {file}"
     return result.cause or result.state
+
+
+def with_file_quoted(kind: str) -> str:
+    """A kind of failure for people, to whom `missing output results` reads as one phrase. JSON has it plain."""
+    found = _KIND_WITH_A_FILE.fullmatch(kind)
+    return f"{found[1]} '{found[2]}'{found[3] or ''}" if found else kind
+
+
+def failure_in_words(result: TaskResult) -> str:
+    return with_file_quoted(kind_of_failure(result))
 
 
 def notes_of(result: TaskResult) -> list[str]:

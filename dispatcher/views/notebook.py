@@ -65,7 +65,7 @@ def of_tasks(tasks: Sequence[TaskResult], total: int, caption: str = "") -> str:
     rows = []
     for task in tasks:
         seconds = units.brief(task.ended - task.began) if task.began and task.ended else None
-        failure = results.kind_of_failure(task) if task.cause else None
+        failure = results.failure_in_words(task) if task.cause else None
         cells = [task.attempts, seconds, task.job_id, task.host, failure]
         rows.append([task.name, task.state, *map(task.params.get, params), *cells])
     header = ["task", "state", *params, "attempts", "time", "job", "host", "failure"]

@@ -60,7 +60,7 @@ def _run(state: State) -> dict[str, Any]:
 
 def _failure(result: TaskResult) -> list[Any]:
     words = f"{result.detail}\n{result.stderr or result.stdout}".strip()
-    return [result.name, results.kind_of_failure(result), result.attempts, result.job_id, words]
+    return [result.name, results.failure_in_words(result), result.attempts, result.job_id, words]
 
 
 def _job(job: JobState, indices: dict[TaskState, int], origin: float, latest: float) -> list[Any]:

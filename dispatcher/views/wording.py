@@ -105,7 +105,7 @@ def _failures(failures: Sequence[TaskResult]) -> list[str]:
 
 
 def _headline(failure: TaskResult) -> str:
-    text = results.kind_of_failure(failure)
+    text = results.failure_in_words(failure)
     if failure.attempts:
         text += f" after {log.count(failure.attempts, 'attempt')}"
     if where := place(failure.job_id, failure.host):

@@ -249,3 +249,10 @@ def test_a_command_that_works_from_the_record_asks_a_terminal_for_the_password(l
             screen(f"{ssh_server.PASSWORD}\n")
             until(lambda: screen() and process.poll() == 0)
             assert "cancelled 1 job" in screen() and ssh_server.PASSWORD not in screen()
+
+
+def test_a_missing_output_is_quoted_for_people_and_plain_in_json(lab):
+    file = lab.file([Task("true", "t", [], ["results"])], machine={"retry_count": 0})
+    assert "t  missing output 'results' after 1 attempt" in lab.cli("run", file, status=1).stderr
+    assert "1 x missing output 'results': t" in lab.cli("status", "work").stdout
+    assert lab.record.status()["failures"][0]["cause"] == "missing output results"

@@ -158,5 +158,5 @@ def _why_it_failed(failure: TaskResult, wait: str | float) -> str:
     if failure.cause == Cause.QUEUE_TIMEOUT:
         return f"the job did not start within {wait} (--wait). {failure.detail}"
     where = f" on {failure.host}" if failure.host else ""
-    headline = f"job {failure.job_id}{where}: {results.kind_of_failure(failure)}"
+    headline = f"job {failure.job_id}{where}: {results.failure_in_words(failure)}"
     return "\n".join([headline, *results.notes_of(failure), failure.stderr or failure.stdout]).strip()
