@@ -10,6 +10,7 @@ from dispatcher.contexts.transfer import Inbox
 from dispatcher.engine.commands import logs
 from dispatcher.engine.files import holding, in_place
 from dispatcher.engine.resume import overlap
+from dispatcher.record import entries
 from dispatcher.record.journal import Journal
 from dispatcher.script import render
 from tests.backends.shell_and_slurm import configure
@@ -105,3 +106,14 @@ def test_a_later_stage_in_one_folder_is_not_compared_with_each_finished_task(laz
     comparisons = calls_of(monkeypatch, overlap, "_may_be_equal")
     lazy.submission(stage("date >")).plan()
     assert len(comparisons) < 10 * 10
+
+
+def test_joining_records_writes_a_shared_list_of_common_outputs_once(lab, monkeypatch):
+    lab.resources["prepend_script"] = ["[ -e all ] || echo made >all"]  # No task is seen to write it.
+    tasks, common = lab.tasks(6), {"backward_common_files": ["all"]}
+    for half in (tasks[:3], tasks[3:]):
+        lab.run(half, {"group_size": 3}, submission=common)
+    inherited = calls_of(monkeypatch, entries.Inherited, "to_json")
+    lab.run(tasks, {"group_size": 3}, submission=common)
+    assert [(len(entry.uids), list(dict(entry.maybe))) for (entry,) in inherited] == [(3, ["all"])]
+    assert set(lab.ran().values()) == {1}

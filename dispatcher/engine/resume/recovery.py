@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import time
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from dispatcher import log
@@ -113,23 +115,36 @@ def absorb(record: Record, other: Record, kin: Kin) -> None:
             f"these tasks belong to two unfinished runs, and {log.some(busy, 3)} may still be running in the "
             f"other. Let them end first: dispatcher resume {record.work_dir} (or: dispatcher cancel)"
         )
-    for task in tasks:
-        has_come_whole = task.phase is Phase.COLLECTED and not parts.never_came_home(task, is_still_there=False)
-        if has_come_whole and task.uid not in record.state.tasks:
-            _inherit(record, task, other.state)
+    whole = (
+        task
+        for task in tasks
+        if task.phase is Phase.COLLECTED and not parts.never_came_home(task, is_still_there=False)
+    )
+    for alike in _with_the_same_part(task for task in whole if task.uid not in record.state.tasks):
+        _inherit(record, alike, other.state)
     if tasks:
         other.add(entries.Dropped([task.uid for task in tasks]))
 
 
-def _inherit(record: Record, task: TaskState, source: State) -> None:
-    part = task.part or Part(())
+def _with_the_same_part(tasks: Iterable[TaskState]) -> Iterable[list[TaskState]]:
+    """Thousands may share one long list of common outputs, which is then written once. The others stay single."""
+    groups: dict[object, list[TaskState]] = defaultdict(list)
+    for task in tasks:
+        part = task.part
+        groups[(id(part.maybe), part.files, task.env, task.completed) if part and part.maybe else task].append(task)
+    return groups.values()
+
+
+def _inherit(record: Record, tasks: list[TaskState], source: State) -> None:
+    first = tasks[0]
+    part = first.part or Part(())
+    new_trees = dict.fromkeys(task.tree for task in tasks if task.tree not in record.state.trees)
     lines = [
-        entries.TasksAdded([Row.of(task)]),
-        entries.Inherited([task.uid], task.env, task.completed, part.files, part.maybe),
-        entries.Collected({task.uid: task.files}),
+        *(entries.TreeAdded(tree, source.trees[tree].common) for tree in new_trees),
+        entries.TasksAdded([Row.of(task) for task in tasks]),
+        entries.Inherited([task.uid for task in tasks], first.env, first.completed, part.files, part.maybe),
+        entries.Collected({task.uid: task.files for task in tasks}),
     ]
-    if task.tree not in record.state.trees:
-        lines.insert(0, entries.TreeAdded(task.tree, source.trees[task.tree].common))
-    if task.uid not in source.unannounced:
-        lines.append(entries.Announced([task.uid]))
+    if announced := [task.uid for task in tasks if task.uid not in source.unannounced]:
+        lines.append(entries.Announced(announced))
     record.add(*lines)
