@@ -41,8 +41,8 @@ def pack(entries: Iterable[Entry]) -> Iterator[bytes]:
     """The archive in blocks of a size worth a system call."""
     pending = bytearray()
     for entry in entries:
-        pending += _header(entry)
-        for block in itertools.chain(entry.blocks, [bytes(-entry.size % tarfile.BLOCKSIZE)]):
+        pending += header_of(entry)
+        for block in itertools.chain(entry.blocks, [padding(entry.size)]):
             pending += block
             if len(pending) >= BLOCK:
                 yield bytes(pending)
@@ -52,11 +52,16 @@ def pack(entries: Iterable[Entry]) -> Iterator[bytes]:
 
 def size_of(entries: Iterable[Entry]) -> int:
     """Of what `pack` would give. No content is read."""
-    padded = (len(_header(entry)) + entry.size + -entry.size % tarfile.BLOCKSIZE for entry in entries)
+    padded = (len(header_of(entry)) + entry.size + -entry.size % tarfile.BLOCKSIZE for entry in entries)
     return sum(padded) + 2 * tarfile.BLOCKSIZE
 
 
-def _header(entry: Entry) -> bytes:
+def padding(size: int) -> bytes:
+    """What follows content of this size."""
+    return bytes(-size % tarfile.BLOCKSIZE)
+
+
+def header_of(entry: Entry) -> bytes:
     """GNU's format, in which a name is plain bytes, after a POSIX header for the fraction of the time."""
     info = tarfile.TarInfo(entry.name)
     seconds, fraction = divmod(max(0, entry.mtime_ns or 0), 10**9)

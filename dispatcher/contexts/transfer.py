@@ -133,6 +133,7 @@ class Outbox:
         self.meter = meter or Meter()
         self.shelved: set[str] = set()  # Digests.
         self.to_use_up: set[str] = set()  # Those of them that nothing else needs, so that they may be moved.
+        self.small_repeats: set[str] = set()  # Digests that are not on the shelf, and need be read only once.
 
     def open(self, folder: str, file: Input) -> InputFile:
         return InputFile(f"{self.work_dir}/{paths.join(folder, file.path)}", file, self.meter)

@@ -57,6 +57,7 @@ def notes(lab):
 
 def moves_files_both_ways(lab):
     contents = {"large": random.Random(0).randbytes(LARGE), "数据 é": b"1", "d/e/f": b"2", "back\\slash\n": b"3"}
+    contents |= dict.fromkeys(["twin", "d/other 'twin'" + "x" * 120], random.Random(1).randbytes(3000))
     for name, content in contents.items():
         os.utime(lab.write(f"t/in/{name}", content), (1e9, 1e9))
     command = "[ $(date -r in/large +%s) = 1000000000 ] && cp -r in out && mkdir out/empty"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -23,6 +24,7 @@ from dispatcher.contexts.base import COMMAND_TIMEOUT, Reply, ShellContext
 from dispatcher.contexts.disk_shelf import DiskCache, DiskShelf
 from dispatcher.contexts.local import REMOVE
 from dispatcher.contexts.shelf import Cache, Source
+from dispatcher.contexts.ssh.repeats import Repeats
 from dispatcher.contexts.ssh.transport import Call, Transport
 from dispatcher.contexts.transfer import LARGE, Inbox, Outbox, UnreadableError
 from dispatcher.errors import ConfigError, MissingFileError, RemoteError, TryLaterError
@@ -235,7 +237,7 @@ class SSHContext(ShellContext):
             archive.Entry(f"{layout.tree(tree)}/{folder}".removesuffix("/.") + "/", mode=mode)
             for tree, folder, mode in outbox.folders_of(parcels)
         ]
-        from_shelf = []
+        from_shelf, repeats = [], Repeats()
         for parcel in parcels:
             base = f"{layout.tree(parcel.tree)}/{parcel.folder}".removesuffix("/.")
             for file in parcel.inputs:
@@ -245,9 +247,12 @@ class SSHContext(ShellContext):
                 if file.digest in outbox.shelved:
                     how = "mv -f" if file.digest in outbox.to_use_up else "copy"
                     from_shelf.append(_place(how, f"{layout.BLOBS}/{file.digest}", entry))
+                elif file.digest in outbox.small_repeats:
+                    repeats.add(file.digest, entry)
                 else:
                     entries.append(entry)
-        self._unpack(run, entries, "".join(f"{line} || exit\nprintf .\n" for line in from_shelf))
+        then = repeats.script() + "".join(f"{line} || exit\nprintf .\n" for line in from_shelf)
+        self._unpack(run, itertools.chain(entries, repeats.entries()), then)
 
     def get(self, run: Run, wants: Sequence[Want], inbox: Inbox) -> list[list[str]]:
         bases = [f"{layout.tree(want.tree)}/{want.folder}".removesuffix("/.") for want in wants]
@@ -298,6 +303,7 @@ class SSHContext(ShellContext):
 
 class _Shelf(DiskShelf):
     single_from = LARGE  # So that a broken transfer need not repeat it.
+    small_repeats_from = 2 << 10  # A smaller file is no larger than the headers that a copy needs.
     _context: SSHContext
 
     def root(self) -> str:
