@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from enum import Enum
@@ -36,6 +37,7 @@ _BY_PHASE = {
     Phase.ABANDONED: Status.ABANDONED,
 }
 _ABOUT_A_FILE = (Cause.MISSING_OUTPUT, Cause.LOST_OUTPUT, Cause.LOST_INPUT)
+_KIND_WITH_A_FILE = re.compile(rf"({'|'.join(_ABOUT_A_FILE)}) (.+?)( \(\d+ of \d+ files are left\))?")
 
 
 def name_of(task: TaskState, shared: Container[str]) -> str:
@@ -123,13 +125,21 @@ def shared_in(state: State) -> set[str]:
     return paths.shared_folders(task.spec.folder for task in state.listed)
 
 
-def unlisted_results(state: State) -> list[TaskState]:
-    """The tasks that earlier requests listed, and whose results came home and have not been written over."""
+def files_of(tasks: Iterable[TaskState]) -> set[tuple[str, int]]:
+    """What has come home from them: paths in the work dir, and modification times."""
+    return {(paths.join(task.spec.folder, name), mtime) for task in tasks for name, mtime in task.files}
+
+
+def unlisted_results(state: State) -> dict[TaskState, set[str]]:
+    """The tasks that earlier requests listed, and whose results came home and have not been written over.
+
+    Each has those of its logs that a later task has written too.
+    """
     if len(state.tasks) == len(state.listed):
-        return []
+        return {}
     done = (task for task in state.tasks.values() if not task.is_listed and task.phase is Phase.COLLECTED)
     written_over = files_written_over(state)
-    return [task for task in done if written_over[task].issubset(task.spec.logs)]
+    return {task: written_over[task] for task in done if written_over[task].issubset(task.spec.logs)}
 
 
 def files_written_over(state: State) -> dict[TaskState, set[str]]:
@@ -148,13 +158,13 @@ def files_written_over(state: State) -> dict[TaskState, set[str]]:
     return found
 
 
-def tasks_of(state: State, unlisted: bool = False) -> list[TaskState]:
-    return state.listed + unlisted_results(state) if unlisted else state.listed
-
-
 def all_of(state: State, unlisted: bool = False) -> list[TaskResult]:
+    return of_tasks(state, [*state.listed, *unlisted_results(state)] if unlisted else state.listed)
+
+
+def of_tasks(state: State, tasks: Iterable[TaskState]) -> list[TaskResult]:
     shared, running = shared_in(state), running_tasks(state)
-    return [result_of(task, shared, running) for task in tasks_of(state, unlisted)]
+    return [result_of(task, shared, running) for task in tasks]
 
 
 def failures_of(state: State) -> list[TaskResult]:
@@ -172,6 +182,16 @@ def kind_of_failure(result: TaskResult) -> str:
         file = result.detail.partition("\n")[0]
         return f"{result.cause} {file}"
     return result.cause or result.state
+
+
+def with_file_quoted(kind: str) -> str:
+    """A kind of failure for people, to whom `missing output results` reads as one phrase. JSON has it plain."""
+    found = _KIND_WITH_A_FILE.fullmatch(kind)
+    return f"{found[1]} '{found[2]}'{found[3] or ''}" if found else kind
+
+
+def failure_in_words(result: TaskResult) -> str:
+    return with_file_quoted(kind_of_failure(result))
 
 
 def notes_of(result: TaskResult) -> list[str]:
