@@ -38,6 +38,9 @@ class Paramiko(Transport):
         self._profile = profile
         self._connection: paramiko.Transport | None = None
         self._lock = threading.Lock()
+        # Paramiko sends a message a moment after it has seen that its channel is open, and a server gives a closed
+        # channel's number to the next. So no channel is opened or closed in that moment.
+        self._wire = threading.Lock()
         self._code_period = -1  # When the last one-time code was used; a server accepts each once.
         self._was_connected = False
 
@@ -49,7 +52,7 @@ class Paramiko(Transport):
                     if self._profile["execute_command"]:
                         self._start(self._connection, self._profile["execute_command"]).status_event.wait(60)
                 # One at a time: Paramiko keeps only the last refusal, for whichever thread asks first.
-                return _Session(self._start(self._connection, command))
+                return _Session(self._start(self._connection, command), self._wire)
         except DispatcherError:
             raise
         except paramiko.ChannelException:
@@ -61,7 +64,8 @@ class Paramiko(Transport):
             raise kind(f"ssh to {self._profile['hostname']} failed: {str(error) or type(error).__name__}") from None
 
     def _start(self, connection: paramiko.Transport, command: str) -> paramiko.Channel:
-        channel = connection.open_session(window_size=16 * BLOCK, timeout=max(30, self._profile["timeout"]))
+        with self._wire:
+            channel = connection.open_session(window_size=16 * BLOCK, timeout=max(30, self._profile["timeout"]))
         alarm = threading.Timer(60, channel.close)  # exec_command has no time-out of its own.
         alarm.daemon = True
         alarm.start()
@@ -197,8 +201,8 @@ class Paramiko(Transport):
 
 
 class _Session(Channel):
-    def __init__(self, channel: paramiko.Channel) -> None:
-        self._channel = channel
+    def __init__(self, channel: paramiko.Channel, wire: threading.Lock) -> None:
+        self._channel, self._wire = channel, wire
         self._stderr = b""
         channel.settimeout(1)
 
@@ -217,17 +221,20 @@ class _Session(Channel):
         done = 0
         while done < len(data):
             with contextlib.suppress(TimeoutError):
-                sent = self._channel.send(data[done : done + 32704])
+                self._channel.send(b"")  # This waits for room, and holds up no other session.
+                with self._wire:
+                    sent = self._channel.send(data[done : done + 32704])
                 if not sent:
                     raise EOFError
                 done += sent
 
     def end_input(self) -> None:
-        self._channel.shutdown_write()
+        with self._wire:
+            self._channel.shutdown_write()
 
     def close(self) -> str:
         self._drain()
-        with contextlib.suppress(*_FAULTS):
+        with contextlib.suppress(*_FAULTS), self._wire:
             self._channel.close()
         return self._stderr.decode(errors="replace")
 

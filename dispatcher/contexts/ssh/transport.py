@@ -73,7 +73,9 @@ class Call:
         self._transport, self._feed, self._patience = transport, feed, patience
         self._mark = os.urandom(12).hex()
         framed = (
-            f"printf {self._mark}; printf {self._mark} >&2\n( {C_LOCALE}\n{script}\n)\nprintf '{self._mark}%03d' $?"
+            f"printf {self._mark}; printf {self._mark} >&2\n( {C_LOCALE}\n{script}\n)\n"
+            f"status=$?; printf '{self._mark}%03d' $status\n"
+            "((status)) || read -r _ || :"  # The server must not close the session before its input has ended.
         )
         self._script = framed.encode("utf-8", "surrogateescape") + b"\0"
 
