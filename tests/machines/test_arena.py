@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -394,11 +395,21 @@ def test_a_missing_kubeconfig_is_permanent(lab, cluster):
 
 def test_a_run_gets_through_a_noisy_server_with_nothing_run_twice(lab, cluster):
     cluster.set(seed=1, fault_rate=0.06)
-    lab.run(lab.tasks(4), machine={"retry_count": 0, "filesystem_grace": 1})
+    requests = cluster.home / "requests"
+    requests.touch()
+
+    def failed_requests():
+        return {line.split()[0] for line in requests.read_text().splitlines() if line[-1] != ":"}
+
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(lab.run, lab.tasks(4, lab.gate()), machine={"retry_count": 0, "filesystem_grace": 1})
+        try:
+            until(lambda: {"get", "create"} <= failed_requests(), timeout=240)
+        finally:
+            lab.open()
+        run.result()
     assert lab.ran() == {"t0": 1, "t1": 1, "t2": 1, "t3": 1}
     assert [lab.read(f"t{i}/out") for i in range(4)] == ["t0", "t1", "t2", "t3"]
-    faults = [line.split()[0] for line in (cluster.home / "requests").read_text().splitlines() if line[-1] != ":"]
-    assert {"get", "create"} <= set(faults)
 
 
 @pytest.fixture

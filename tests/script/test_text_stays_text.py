@@ -9,7 +9,9 @@ from tests import backends
 from tests.script.test_runner import TEXT
 
 # A backslash in a listed path is a separator; in the name of a file inside a listed folder it is not.
-ANY_NAME = TEXT.map(lambda text: text.replace("/", "")[:40]).filter(lambda name: name not in ("", ".", ".."))
+ANY_NAME = TEXT.map(lambda text: text.replace("/", "")[:40]).filter(
+    lambda name: name not in ("", ".", "..") and not name.startswith(".dispatcher")
+)
 NAME = ANY_NAME.filter(lambda name: "\\" not in name and not name.endswith(":"))
 
 
