@@ -1,5 +1,6 @@
 """A resumable dispatcher for shell tasks: kill it at any moment and run it again."""
 
+from dispatcher import _dargs  # noqa: F401
 from dispatcher._version import __version__
 from dispatcher.errors import (
     CancelledError,

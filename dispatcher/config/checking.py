@@ -59,7 +59,10 @@ class Option(Argument):
         alias: Iterable[str] | None = None,
     ) -> None:
         types = [*(dtype if isinstance(dtype, list) else [dtype]), *([dict] if secret else [])]
-        super().__init__(name, types, fields, optional=True, default=default, alias=alias, doc=doc)
+        if type(default) not in [get_origin(each) or each for each in types]:
+            types.append(type(default))
+        super().__init__(name, types, fields, optional=True, alias=alias, doc=doc)
+        self.default = default  # Given it earlier, dargs would import typeguard to do as above.
         self.rule = check
         self.secret = secret
 

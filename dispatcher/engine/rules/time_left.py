@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import defaultdict
 
 from dispatcher.engine.rules.room import our_jobs
@@ -40,7 +39,7 @@ def _mean_times(state: State) -> dict[str, float]:
     for task in state.listed:
         if task.is_done and task.attempt and task.attempt.end and not (task.spec.checkpoints and task.attempts > 1):
             times[task.spec.needs.profile].append(task.attempt.end - task.attempt.start)
-    return {profile: statistics.fmean(each) for profile, each in times.items()}
+    return {profile: sum(each) / len(each) for profile, each in times.items()}
 
 
 def _left_of(task: TaskState, usual: float | None, now: float) -> float | None:
