@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
+import platform
 from collections.abc import Iterator
 
 _MANY = 50_000
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @contextlib.contextmanager
@@ -23,3 +26,21 @@ def in_bulk() -> Iterator[None]:
             gc.freeze()  # The two calls put all objects in the oldest generation, without a walk.
             gc.unfreeze()
         gc.enable()
+
+
+@contextlib.contextmanager
+def large_blocks_returned(tasks: int) -> Iterator[None]:
+    """Having freed one large block, glibc keeps the next ones of that size. That is 20 MB for 100,000 tasks."""
+    if tasks < _MANY or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    _keep_blocks_below(3 << 19)
+    try:
+        yield
+    finally:
+        _keep_blocks_below(32 << 20)  # As far as it goes by itself.
+
+
+def _keep_blocks_below(size: int) -> None:
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, size)
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2 * size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -172,7 +173,7 @@ class Submission:
 
     def serialize(self) -> dict[str, Any]:
         """The submission as plain data, with references in the place of secrets."""
-        resources = self.resources.serialize()
+        resources, order = self.resources.serialize(), self._task_order()
         result = {
             "work_base": os.fspath(self.work_base),
             "_abs_work_base": str(self._work_dir()),
@@ -188,13 +189,16 @@ class Submission:
         }
         if self.name:
             result["name"] = self.name
-        positions = {id(task): index for index, task in enumerate(self.belonging_tasks)}
-        order = [positions.get(id(task)) for job in self.belonging_jobs for task in job.job_task_list]
         if len(order) == len(self.belonging_tasks) and None not in order:
             result["_task_order"] = order
         else:
             result["belonging_tasks"] = [task.serialize() for task in self.belonging_tasks]
         return result
+
+    def _task_order(self) -> list[int | None]:
+        """The positions of the jobs' tasks."""
+        positions = dict(zip(map(id, self.belonging_tasks), itertools.count()))
+        return [positions.get(id(task)) for job in self.belonging_jobs for task in job.job_task_list]
 
     @classmethod
     def deserialize(

@@ -129,6 +129,23 @@ class Writer:
             yield values
 
 
+@dataclasses.dataclass
+class _Same(Sequence[Any]):
+    """Most columns hold one value throughout."""
+
+    value: Any
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, position: Any) -> Any:
+        return self.value
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.repeat(self.value, self.length)
+
+
 class Reader:
     def __init__(self, sections: Iterator[bytes], tables: Mapping[type, Table]) -> None:
         self._sections, self._tables = sections, tables
@@ -147,7 +164,7 @@ class Reader:
         distinct = self._distinct(hint)
         if positions:
             return list(map(distinct.__getitem__, positions))
-        return distinct if len(distinct) == length else [distinct[0]] * length
+        return distinct if len(distinct) == length else _Same(distinct[0], length)
 
     def _distinct(self, hint: Any) -> Table:
         origin, arguments = typing.get_origin(hint), typing.get_args(hint)

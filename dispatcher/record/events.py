@@ -24,9 +24,10 @@ def apply(state: State, job: JobState, text: str, now: float) -> None:
     queued_id, reason = job.id if job.presence is Presence.WAITING else None, job.reason
     for line in text.split("\n"):
         try:
-            time, word, rest = line.split(" ", 2)
-            _apply(state, job, float(time), _EVENTS[word], rest, now)
-            job.last_event = float(time)
+            stamp, word, rest = line.split(" ", 2)
+            time = float(stamp.replace(",", "."))  # Bash writes it as the job's locale has it.
+            _apply(state, job, time, _EVENTS[word], rest, now)
+            job.last_event = time
         except (ValueError, LookupError):
             continue  # A full disk can leave half a line. Tags make up for what it would have said.
     # If the job began, was stopped and was requeued before these lines were read, the scheduler's word is newer.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import re
@@ -33,12 +34,12 @@ class RewrittenError(RecordError):
 
 def to_lines(entries: Iterable[dict[str, Any]], crc: int = 0) -> tuple[bytes, int]:
     """The entries as lines, and the checksum that the next line continues."""
-    lines = []
+    lines = io.BytesIO()
     for entry in entries:
         body = _encode(entry).removeprefix("{").encode() + b"\n"
         crc = zlib.crc32(body, crc)
-        lines.append(_CHECKSUM % crc + body)
-    return b"".join(lines), crc
+        lines.writelines([_CHECKSUM % crc, body])
+    return lines.getvalue(), crc
 
 
 def last_line(path: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@
 # It writes a task on the slots' pipe (198 here, 191 there) only when a slot is free, and hears on 196 how each ended.
 # 197 is the list that it is reading.
 
-_dp_do_task=_dp_dealt_task _dp_node_cpus=0 _dp_next_entry=_dp_read_entry _dp_streak=0 _dp_patience=1
+_dp_has_dealer=1 _dp_node_cpus=0 _dp_next_entry=_dp_read_entry _dp_streak=0 _dp_patience=1
 _dp_may_sprint=0 _dp_sprint_from=''
 
 # Hooks, which pool.sh replaces.
@@ -20,13 +20,11 @@ _dp_open_dealers_pipe() { { [[ -p $_dp_tmp/ended ]] || mkfifo "$_dp_tmp/ended"; 
 _dp_open_tasks() { exec 191< <(_dp_deal); }
 _dp_tell_dealer() { echo "$1" >&196; }
 
-_dp_dealt_task() {
-    [[ $_dp_sprint_from ]] && { _dp_sprint; return; }
+# In a slot. Fails if what the dealer has sent is no task.
+_dp_take_dealt_task() {
+    [[ $_dp_sprint_from ]] && { _dp_begin_sprint; return 1; }
     _dp_get_ready
-    _dp_task
-    _dp_status=$?
-    echo "${_dp_end%% *} $_dp_i" >&196
-    return "$_dp_status"
+    return 0
 }
 
 # In the watchdog. A slot that was killed has told nobody, and the others would wait for it for ever.
@@ -42,7 +40,7 @@ _dp_watch_slots() {
     done
 }
 
-# As in runner.sh, what runs for each task is kept short, and leaves rare cases to other functions.
+# As in slot.sh, what runs for each task is kept short, and leaves rare cases to other functions.
 _dp_deal() {
     exec 198>&1 >&2
     trap - EXIT

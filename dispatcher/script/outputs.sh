@@ -127,13 +127,11 @@ _dp_report_part() {
 
 # `timeout` and `setsid` leave the group. On Linux, a task's processes also inherit a pipe, which says when all are gone.
 _dp_make_tether() {
-    _dp_tether=/dev/null _dp_is_untied=:
+    _dp_tether=/dev/null _dp_is_tethered=0
     [[ -r /proc/$$/stat ]] && ((BASH_VERSINFO[0] > 3)) && exec 194< <(:) || return 0
     read -r -u 194
-    if { : >/dev/fd/194; } 2>/dev/null; then _dp_tether=/dev/fd/194 _dp_is_untied=_dp_tether_is_free; fi
+    if { : >/dev/fd/194; } 2>/dev/null; then _dp_tether=/dev/fd/194 _dp_is_tethered=1; fi
 }
-
-_dp_tether_is_free() { read -r -t 0 -u 194; }
 
 _dp_end_leftovers() {
     local PATH=$_dp_path pause before group

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from dispatcher import paths
@@ -16,6 +17,7 @@ from dispatcher.script.words import block, quote
 LONG_LIST = 100  # A list of more common inputs is written once for their tree, and not for each launch.
 _RUNNER = (
     "runner.sh",
+    "slot.sh",
     "stopping.sh",
     "deadline.sh",
     "inputs.sh",
@@ -101,7 +103,7 @@ def _dealer(launch: Launch, frame: Frame) -> Iterator[str]:
             yield library.load("sprint.sh")
 
 
-def task_lists(launch: Launch, packed: bool = False, checked: bool = False) -> dict[str, str]:
+def task_lists(launch: Launch, packed: bool = False, checked: bool = False) -> dict[str, bytes]:
     """Each job's tasks, by the list's name in the run's folder.
 
     With `packed`, a job fetches their inputs itself. With `checked`, it looks for them before it starts a task.
@@ -113,7 +115,7 @@ def task_lists(launch: Launch, packed: bool = False, checked: bool = False) -> d
             entries = (
                 _for_a_dealer(launch, each, entry, checked) for each, entry in zip(members, entries, strict=True)
             )
-        lists[layout.task_list(name)] = "".join(f"{entry}\0" for entry in entries)
+        lists[layout.task_list(name)] = _list_of(entries)
     return lists
 
 
@@ -130,24 +132,38 @@ def _for_a_dealer(launch: Launch, member: Member, entry: str, checked: bool) -> 
     return entry
 
 
-def common_list(launch: Launch) -> dict[str, str]:
-    return {_common_list_of(launch): "".join(f"{each.path}\0" for each in launch.common)}
+def encoded(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def _list_of(entries: Iterable[str]) -> bytes:
+    """Entry by entry: `join` would hold a long list twice."""
+    data = io.BytesIO()
+    data.writelines(encoded(f"{entry}\0") for entry in entries)
+    return data.getvalue()
+
+
+def common_list(launch: Launch) -> dict[str, bytes]:
+    return {_common_list_of(launch): _list_of(each.path for each in launch.common)}
 
 
 def _common_list_of(launch: Launch) -> str:
     return layout.common_list(launch.tree if len(launch.common) > LONG_LIST else launch.name)
 
 
-def input_lists(launch: Launch) -> dict[str, str]:
+def input_lists(launch: Launch) -> dict[str, bytes]:
     """The files that `_dp_check_inputs` looks for."""
     lists = {} if len(launch.common) > LONG_LIST else common_list(launch)
     for name, members in launch.jobs.items() if launch.seat is None else ():
-        entries = []
-        for number, member in enumerate(members):
-            required, wanted = _to_look_for(member)
-            entries += [f"{number} {path}\0" for path in required] + [f"- {path}\0" for path in wanted]
-        lists[layout.input_list(name)] = "".join(entries)
-    return {name: text for name, text in lists.items() if text}
+        lists[layout.input_list(name)] = _list_of(_inputs_of(members))
+    return {name: data for name, data in lists.items() if data}
+
+
+def _inputs_of(members: Iterable[Member]) -> Iterator[str]:
+    for number, member in enumerate(members):
+        required, wanted = _to_look_for(member)
+        yield from (f"{number} {path}" for path in required)
+        yield from (f"- {path}" for path in wanted)
 
 
 def _to_look_for(member: Member) -> tuple[list[str], list[str]]:

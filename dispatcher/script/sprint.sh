@@ -19,25 +19,32 @@ _dp_consider_sprint() {
     _dp_count_result "$word" "$number"
 }
 
-# In the slot. It tells the dealer how its last task ended, where it has got to, and how long that task took.
-_dp_sprint() {
-    local result=0 position=$_dp_sprint_from began=$SECONDS until=$((_dp_lifetime ? _dp_lifetime - 10 : 1 << 30))
+# The rest is the slot's.
+_dp_begin_sprint() {
     [[ $_dp_sprint_read ]] || { exec 197<"$_dp_run/jobs/$_dp_name.tasks"; _dp_sprint_read=0; } 2>/dev/null
-    _dp_sprint_from='' _dp_end=kept
+    while ((_dp_sprint_read < _dp_sprint_from)) && read -r -d '' -u 197 _; do ((_dp_sprint_read++)); done
+    _dp_sprint_at=$_dp_sprint_from _dp_sprint_from='' _dp_sprinting=1 _dp_end=kept _dp_lap_began=$SECONDS
+    _dp_sprint_until=$((_dp_lifetime ? _dp_lifetime - 10 : 1 << 30))
     set -C  # For the claims. So whatever a slot writes over, it writes with >|.
-    while IFS= read -r -d '' -u 197 _dp_next; do
-        ((_dp_sprint_read++ < position)) && continue
-        [[ $_dp_next == ': '[1-9][0-9][0-9][0-9]* ]] && break  # It is expected to take a second or more.
-        ((SECONDS < until && !_dp_stopped)) && [[ ! -e $_dp_tmp/stop ]] || break
-        _dp_take_claim "claims/$_dp_name.$position" && [[ -e $_dp_run/jobs/$_dp_name.tasks ]] || break
-        ((++position % 16)) || _dp_put "pools/$_dp_pool.$_dp_seat" "$_dp_name $position"
-        began=$SECONDS
-        eval "$_dp_next"
-        [[ -e $_dp_tree/$_dp_required && -z ${_dp_required[1]}$_dp_wanted ]] || _dp_get_ready
-        _dp_task || { result=1; break; }
-        ((SECONDS - began < 2)) || break
-    done
+}
+
+# Takes the next task, or fails. One that is expected to take a second or more is for the dealer.
+_dp_sprint_on() {
+    [[ ($_dp_end == ok || $_dp_end == kept) && ! -e $_dp_tmp/stop ]] &&
+        ((SECONDS - _dp_lap_began < 2 && SECONDS < _dp_sprint_until && !_dp_stopped)) &&
+        IFS= read -r -d '' -u 197 _dp_next && ((++_dp_sprint_read)) && [[ $_dp_next != ': '[1-9][0-9][0-9][0-9]* ]] &&
+        _dp_take_claim "claims/$_dp_name.$_dp_sprint_at" && [[ -e $_dp_run/jobs/$_dp_name.tasks ]] ||
+        { _dp_end_sprint; return 1; }
+    ((++_dp_sprint_at % 16)) || _dp_put "pools/$_dp_pool.$_dp_seat" "$_dp_name $_dp_sprint_at"
+    _dp_lap_began=$SECONDS
+    eval "$_dp_next"
+    [[ -e $_dp_tree/$_dp_required && -z ${_dp_required[1]}$_dp_wanted ]] || _dp_get_ready
+    return 0
+}
+
+# It tells the dealer how its last task ended, where it has got to, and how long that task took.
+_dp_end_sprint() {
+    _dp_sprinting=0
     set +C
-    echo "${_dp_end%% *} $position $((SECONDS - began))" >&196
-    return "$result"
+    echo "${_dp_end%% *} $_dp_sprint_at $((SECONDS - _dp_lap_began))" >&196
 }

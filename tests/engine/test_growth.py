@@ -9,6 +9,7 @@ from dispatcher import ChangeError, Task, TasksFailedError
 from dispatcher.contexts.transfer import Inbox
 from dispatcher.engine.commands import logs
 from dispatcher.engine.files import holding, in_place
+from dispatcher.engine.loop import submitter
 from dispatcher.engine.resume import overlap
 from dispatcher.record import entries
 from dispatcher.record.journal import Journal
@@ -64,6 +65,21 @@ def test_a_long_list_of_common_inputs_goes_out_once_and_still_rebuilds_a_lost_re
     (lab.work / "t0/out").unlink()
     lab.run(tasks, submission=common)
     assert (lab.read("t0/out"), lab.ran()) == ("t0", {"t0": 1, "t1": 1})
+
+
+@pytest.mark.parametrize("context", ["Local", "SSH"])
+def test_a_large_intent_that_went_ahead_in_several_lines_rebuilds_a_lost_record(lab, context, monkeypatch):
+    configure(lab, "Shell", context)
+    monkeypatch.setattr(submitter, "LARGE_NOTES", 0)
+    monkeypatch.setattr(entries.tasks, "ROWS_PER_ENTRY", 2)
+    tasks = lab.tasks(5, lab.gate())
+    lab.run(tasks, {"group_size": 0}, exit_on_submit=True)
+    (intent,) = (file for file in lab.remote.glob("*/intents/*") if not file.name.startswith("."))
+    assert intent.read_text().count('"TasksAdded"') == 3
+    shutil.rmtree(lab.work / ".dispatcher")
+    lab.open()
+    lab.run(tasks, {"group_size": 0})
+    assert (lab.read("t4/out"), lab.ran()) == ("t4", {f"t{i}": 1 for i in range(5)})
 
 
 def test_in_place_results_gather_while_many_common_inputs_would_be_looked_at_for_each(lazy, monkeypatch):

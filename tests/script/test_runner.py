@@ -159,3 +159,8 @@ TEXT = st.text(
 @given(TEXT.filter(lambda text: not text.startswith("~")))
 def test_any_value_arrives_unchanged_once_its_dollars_are_escaped(text):
     assert expanded(text.replace("$", r"\$")) == text
+
+
+def test_a_locale_with_a_decimal_comma_does_not_hide_when_a_task_ran(lab):
+    lab.run(lab.tasks(1), {"prepend_script": ["unset EPOCHREALTIME", "EPOCHREALTIME=1700000000,25"]})
+    assert lab.state.listed[0].attempt[:2] == (1700000000.25, 1700000000.25)

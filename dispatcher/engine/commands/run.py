@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dispatcher import disk, log, paths
-from dispatcher.bulk import in_bulk
+from dispatcher.bulk import in_bulk, large_blocks_returned
 from dispatcher.engine.clock import Clock
 from dispatcher.engine.commands import finish
 from dispatcher.engine.commands.finish import Conclusion
@@ -45,7 +45,7 @@ def opened(request: Request, clock: Clock | None = None, display: Display | None
     require_work_dir(request)
     with disk.disk_errors(request.work_dir):
         request.work_dir.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as held:
+    with large_blocks_returned(len(request.specs)), contextlib.ExitStack() as held:
         with in_bulk():
             driver = _open(request, clock, display, held)
         yield driver

@@ -71,7 +71,7 @@ class Holding:
     def forget_what_was_sent(self) -> None:
         self._in_tree = None
 
-    def lists_for(self, launch: Launch) -> dict[str, str]:
+    def lists_for(self, launch: Launch) -> dict[str, bytes]:
         """What the runner reads besides its script."""
         return {**render.task_lists(launch, checked=True), **render.input_lists(launch)}
 
@@ -138,7 +138,7 @@ class Packed(Holding):
         spec, sent = super().spec_for_job(task), task.checkpoint.sent
         return spec._replace(inputs=checkpoints.laid_over(spec.inputs, sent)) if sent else spec
 
-    def lists_for(self, launch: Launch) -> dict[str, str]:
+    def lists_for(self, launch: Launch) -> dict[str, bytes]:
         return render.task_lists(launch, packed=True)
 
     def inputs_not_returned(self, trees: Iterable[str]) -> list[str]:
@@ -184,7 +184,7 @@ class InPlace(Linked):
     def _old_checkpoints(self) -> checkpoints.OldCheckpoints:
         return checkpoints.OldCheckpoints(self._session)
 
-    def lists_for(self, launch: Launch) -> dict[str, str]:
+    def lists_for(self, launch: Launch) -> dict[str, bytes]:
         return render.task_lists(launch)
 
     def made_by(self, task: TaskState, files: Files) -> Files:

@@ -31,6 +31,7 @@ from dispatcher.record.values import Allocation
 from dispatcher.script import render
 
 LIST_AGAIN_AFTER = 3600
+LARGE_NOTES = 2 << 20  # These go ahead of their launch, so as not to be in memory beside its task lists.
 
 
 class _ListeningMeter(Meter):
@@ -130,6 +131,9 @@ class Submitter:
 
     def build(self, run: Run, groups: list[Group]) -> Launch:
         """The launch for some jobs of one kind, with its script."""
+        return self._with_files(self._launch_of(run, groups))
+
+    def _launch_of(self, run: Run, groups: list[Group]) -> Launch:
         request, state, shared = self._session.request, self._session.state, self._session.shared_folders
         kind, jobs = groups[0].kind, {}
         earlier_in_launch: Counter[str] = Counter()
@@ -157,17 +161,21 @@ class Submitter:
             pool = state.pools.get(pool_id) or Pool(pool_id)
             seat, avoid = Seat(pool_id, pool.seats), pools.nodes_to_avoid(pool)
             launch = dataclasses.replace(launch, seat=seat, patience=pools.patience(state), avoid=avoid)
-        texts = {launch.script: script_of(self._target.machine, launch), **self._holding.lists_for(launch)}
-        return dataclasses.replace(launch, files=_as_files(texts))
+        return launch
+
+    def _with_files(self, launch: Launch) -> Launch:
+        script = render.encoded(script_of(self._target.machine, launch))
+        return dataclasses.replace(launch, files={launch.script: script, **self._holding.lists_for(launch)})
 
     def submit(self, groups: list[Group]) -> None:
-        launch = self.build(self._target.run, groups)
+        launch = self._launch_of(self._target.run, groups)
         self._holding.before_submit(task for group in groups for task in group.tasks)
         intent = self._intent(launch, groups)
-        is_long = len(launch.common) > render.LONG_LIST
-        if is_long:
-            self._list_common_inputs(launch)
-        notes = intents.file_of(self._session.state, intent, with_tree=not (is_long and self._target.context.live))
+        notes = self._notes_of(launch, intent)
+        if self._target.context.live and sum(map(len, notes.values())) > LARGE_NOTES:
+            self._target.context.write(launch.run, notes)
+            notes = {}
+        launch = self._with_files(launch)
         try:
             self._target.context.ship(launch, self._outbox, notes)
         except StoppedError:
@@ -192,12 +200,18 @@ class Submitter:
     def forget_what_was_sent(self) -> None:
         self._listed_at.clear()
 
+    def _notes_of(self, launch: Launch, intent: entries.Intended) -> dict[str, bytes]:
+        is_long = len(launch.common) > render.LONG_LIST
+        if is_long:
+            self._list_common_inputs(launch)
+        return intents.file_of(self._session.state, intent, with_tree=not (is_long and self._target.context.live))
+
     def _list_common_inputs(self, launch: Launch) -> None:
         """For all launches of the tree. It is done again now and then, as a purge takes the oldest files."""
         context, now, key = self._target.context, self._session.now(), (launch.run.id, launch.tree)
         if context.live and now - self._listed_at.get(key, -math.inf) > LIST_AGAIN_AFTER:
             is_checked_by_jobs = self._holding.has_copies and self._holding.jobs_share_a_tree
-            lists = _as_files(render.common_list(launch)) if is_checked_by_jobs else {}
+            lists = render.common_list(launch) if is_checked_by_jobs else {}
             context.write(launch.run, lists | intents.file_of_tree(self._session.state, launch.tree))
             self._listed_at[key] = now
 
@@ -282,7 +296,3 @@ class Submitter:
             return any(job.presence is not Presence.ENDED for job in self._target.machine.list_jobs())
         except TryLaterError:
             return True
-
-
-def _as_files(texts: dict[str, str]) -> dict[str, bytes]:
-    return {name: text.encode("utf-8", "surrogateescape") for name, text in texts.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +22,7 @@ class Intent(NamedTuple):
 
     created: entries.Created
     tree: entries.TreeAdded
-    tasks: entries.TasksAdded
+    rows: list[Row]
     launch: entries.Intended
 
 
@@ -29,16 +30,17 @@ def file_of(state: State, launch: entries.Intended, with_tree: bool = True) -> d
     tasks = [state.tasks[uid] for uids in launch.jobs.values() for uid in uids]
     tree = state.trees[tasks[0].tree]
     lines: list[Entry] = [entries.TreeAdded(tree.id, tree.common)] if with_tree else []
-    lines += [entries.TasksAdded([Row.of(task) for task in tasks]), launch]
-    return {layout.intent(launch.launch): _encode(state, launch.time, lines)}
+    added = map(entries.TasksAdded, Row.batches(map(Row.of, tasks)))
+    return {layout.intent(launch.launch): _encode(state, launch.time, itertools.chain(lines, added, [launch]))}
 
 
 def file_of_tree(state: State, tree: str) -> dict[str, bytes]:
     return {layout.tree_note(tree): _encode(state, 0, [entries.TreeAdded(tree, state.trees[tree].common)])}
 
 
-def _encode(state: State, time: float, lines: list[Entry]) -> bytes:
-    data, _ = journal.to_lines(line.to_json() for line in (entries.Created(journal.FORMAT, time, state.home), *lines))
+def _encode(state: State, time: float, lines: Iterable[Entry]) -> bytes:
+    first = entries.Created(journal.FORMAT, time, state.home)
+    data, _ = journal.to_lines(line.to_json() for line in itertools.chain([first], lines))
     return data
 
 
@@ -56,13 +58,9 @@ def read(target: Target, run: Run, known: Container[str] = ()) -> list[Intent]:
             lines[1:1] = tree_lines(lines[1].rows[0].uid.partition(".")[0])
         match lines:
             # One that is cut short was never submitted.
-            case [
-                entries.Created() as created,
-                entries.TreeAdded() as tree,
-                entries.TasksAdded() as tasks,
-                entries.Intended() as launch,
-            ]:
-                found.append(Intent(created, tree, tasks, launch))
+            case [entries.Created() as created, entries.TreeAdded() as tree, *added, entries.Intended() as launch]:
+                rows = [row for line in added if isinstance(line, entries.TasksAdded) for row in line.rows]
+                found.append(Intent(created, tree, rows, launch))
     return sorted(found, key=lambda intent: intent.launch.time)
 
 
@@ -75,15 +73,15 @@ def _read_files(target: Target, run: Run, names: list[str]) -> Iterator[list[Ent
 
 def merge(record: Record, intents: Iterable[Intent]) -> None:
     state = record.state
-    for _, tree, tasks, launch in intents:
+    for _, tree, rows, launch in intents:
         if any(name in state.jobs for name in launch.jobs):
             continue  # It broke off before its submit, and a later launch has taken some of its names.
-        homes = (task.job for row in tasks.rows if (task := state.tasks.get(row.uid)))
+        homes = (task.job for row in rows if (task := state.tasks.get(row.uid)))
         if any(job and job.created > launch.time for job in homes):
             continue  # The same, with some of its tasks.
         if state.run and not state.run.ready:
             record.add(entries.RunOpened(state.run.id, state.run.address, ready=True))
-        new = [row for row in tasks.rows if row.uid not in state.tasks]
-        known = [row for row in tasks.rows if row.uid in state.tasks]
+        new = [row for row in rows if row.uid not in state.tasks]
+        known = [row for row in rows if row.uid in state.tasks]
         started_over = [row for row in known if row.tag_number > state.tasks[row.uid].tag_number]
         record.add(tree, entries.TasksAdded(new), entries.TasksAmended(started_over), launch)

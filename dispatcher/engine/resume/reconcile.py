@@ -19,7 +19,6 @@ from dispatcher.record.entries import Entry, Row
 from dispatcher.record.state import TaskState, Tree
 from dispatcher.record.values import Ending
 
-ROWS_PER_ENTRY = 2000
 MOST_CLASHES = 5
 
 
@@ -99,7 +98,7 @@ class _Reconciler:
         if fresh:
             found += self._add(fresh, uids, decisions)
         for env, rows in decider.amended.items():
-            found += [entries.TasksAmended(batch, env=env) for batch in _batches(rows)]
+            found += [entries.TasksAmended(batch, env=env) for batch in Row.batches(rows)]
         if uids != [task.uid for task in self.state.listed]:
             found.append(entries.Listed(uids))
         if decider.renewed:
@@ -142,7 +141,7 @@ class _Reconciler:
             rows.append(Row(uids[index], old.first_uid if old else "", keys[index], 0, spec))
         self._warn_of_inherited_checkpoints(fresh, decisions)
         edited = {uids[index] for index in fresh if decisions[index].is_edit}
-        for batch in _batches(rows):
+        for batch in Row.batches(rows):
             added.append(entries.TasksAdded(batch, [row.uid for row in batch if row.uid in edited]))
         return added
 
@@ -166,7 +165,3 @@ class _Reconciler:
             return False
         folders = {task.spec.folder for task in there}
         return folders.isdisjoint(paths.shared_folders([*folders, *{spec.folder for spec in fresh.values()}]))
-
-
-def _batches(rows: list[Row]) -> list[list[Row]]:
-    return [rows[start : start + ROWS_PER_ENTRY] for start in range(0, len(rows), ROWS_PER_ENTRY)]

@@ -91,9 +91,7 @@ def adopt_orphan(record: Record, target: Target, kin: Kin) -> bool:
     for run_id in sorted(unknown):
         found = intents.read(target, target.run_named(run_id))
         began_here = all(intent.created.home.identity == home.identity for intent in found)
-        if began_here and any(
-            kin.includes(row.spec, is_unfinished=True) for intent in found for row in intent.tasks.rows
-        ):
+        if began_here and any(kin.includes(row.spec, is_unfinished=True) for intent in found for row in intent.rows):
             candidates[run_id] = found
     if not candidates:
         return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import time
@@ -63,7 +64,7 @@ def scan(session: Session, holding: Holding) -> Scan:
         folders = [spec.folder for spec in request.specs]
         links.require_targets(folders)
         for index, spec in enumerate(request.specs):
-            if recorded := reader.as_recorded(spec):
+            if recorded := reader.as_recorded(spec, index):
                 request.specs[index] = recorded
                 continue
             inputs, lacking = reader.inputs(
@@ -92,13 +93,23 @@ class _Reader:
             with contextlib.suppress(OSError):  # It may lie in the work dir, and is no input.
                 if not os.path.samefile(remote_root, self._root):
                     self._skip.add((os.stat(remote_root).st_dev, os.stat(remote_root).st_ino))
-        self._known = {task.spec.folder: task.spec for task in state.tasks.values()}
-        self._cached = {each.path: each for tree in state.trees.values() for each in tree.common}
-        for task in state.tasks.values():
-            if self._known[task.spec.folder] is not task.spec:
-                self._cached.update((paths.join(task.spec.folder, each.path), each) for each in task.spec.inputs)
+        self._state = state
         self._read: dict[tuple[int, int], tuple[str, int]] = {}  # So a file linked into 200 folders is read once.
         self._globber = Globber()
+
+    @functools.cached_property
+    def _known(self) -> dict[str, TaskSpec]:
+        """The newest task of each folder."""
+        return {task.spec.folder: task.spec for task in self._state.tasks.values()}
+
+    @functools.cached_property
+    def _cached(self) -> dict[str, Input]:
+        """The inputs that are not among those tasks', by path."""
+        found = {each.path: each for tree in self._state.trees.values() for each in tree.common}
+        for task in self._state.tasks.values():
+            if self._known[task.spec.folder] is not task.spec:
+                found.update((paths.join(task.spec.folder, each.path), each) for each in task.spec.inputs)
+        return found
 
     def inputs(
         self, folder: str, patterns: Sequence[str], logs: Sequence[str] = (), checkpoints: Sequence[str] = ()
@@ -132,9 +143,11 @@ class _Reader:
             lacking = lacking or (None if matched else pattern)
         return tuple(found[name] for name in sorted(found)), lacking
 
-    def as_recorded(self, spec: TaskSpec) -> TaskSpec | None:
+    def as_recorded(self, spec: TaskSpec, position: int) -> TaskSpec | None:
         """A short cut for the usual task of a rerun: each input is a file that it names, and none has been touched."""
-        known = self._known.get(spec.folder)
+        listed = self._state.listed
+        is_in_its_place = position < len(listed) and listed[position].spec.folder == spec.folder
+        known = listed[position].spec if is_in_its_place else self._known.get(spec.folder)
         if known is None or known[:7] != spec[:7] or known[8:] != spec[8:] or spec.folder in self._special_folders:
             return None
         if not self._trusts_stamps or not known.inputs or len(known.inputs) != len(spec.forward):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from dispatcher.engine.rules import pools, room
@@ -29,16 +29,24 @@ def deal(items: Sequence[T], size: float, most_hands: float = math.inf) -> list[
     return [items[first::hands] for first in range(hands)]
 
 
+def _in_order(tasks: Sequence[TaskState], *keys: Callable[[TaskState], float]) -> list[TaskState]:
+    """By these keys, and then as listed. One key at a time takes a tenth of the memory."""
+    found = sorted(tasks, key=lambda task: task.index)
+    for key in reversed(keys):
+        found.sort(key=key)
+    return found
+
+
 def _group(kind: Kind, tasks: list[TaskState], most_jobs: float, policy: Policy) -> list[Group]:
     # Tasks that failed in earlier runs come last, so that a few bad ones cannot stop every run at its start.
-    tasks = sorted(tasks, key=lambda task: (task.attempts_before, -pools.length_of(task), task.position))
+    tasks = _in_order(tasks, lambda task: task.attempts_before, lambda task: -pools.length_of(task))
     size = room.job_size(kind, room.at_once(kind, tasks, policy), policy)
     if policy.for_profile(kind.profile).pooled:  # Every task gets a list at once, so that no job needs the driver.
         return [Group(kind, list(hand)) for hand in deal(tasks, size, most_jobs)]
     groups = []
     for hand in deal(tasks, size):
         label = hand[0].spec.name if len(hand) == 1 else None
-        groups.append(Group(kind, sorted(hand, key=lambda task: (-task.spec.needs.seconds, task.index)), label or None))
+        groups.append(Group(kind, _in_order(hand, lambda task: -task.spec.needs.seconds), label or None))
     return groups
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from dispatcher import paths
@@ -12,6 +14,8 @@ from dispatcher.record.entries.base import AboutTasks, Entry
 from dispatcher.record.rare import Rare
 from dispatcher.record.state import Part, State, TaskState, Tree
 from dispatcher.record.values import Cancel, Files, Phase
+
+ROWS_PER_ENTRY = 2000  # A line is built whole in memory, several times over.
 
 
 class TreeAdded(Entry):
@@ -32,6 +36,12 @@ class Row(NamedTuple):
     @classmethod
     def of(cls, task: TaskState) -> Row:
         return cls(task.uid, task.rare.first_uid, task.key, task.tag_number, task.spec)
+
+    @staticmethod
+    def batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+        remaining = iter(rows)
+        while batch := list(itertools.islice(remaining, ROWS_PER_ENTRY)):
+            yield batch
 
 
 class TasksAdded(Entry):
