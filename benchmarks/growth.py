@@ -4,10 +4,9 @@ import contextlib
 import filecmp
 import os
 import statistics
-import sys
 
 from benchmarks import cluster
-from benchmarks.measuring import DISPATCHER, SETTLE, Workload, figure, timed
+from benchmarks.measuring import DISPATCHER, SETTLE, Workload, figure, own_python, timed
 from dispatcher import Machine, Submission, Task, log
 from tests.support.relay import Relay
 
@@ -51,7 +50,7 @@ def million(arguments):
     """100,000 and 1,000,000 tiny tasks in jobs of 1,000, against a model scheduler"""
     seconds = []
     for count in (100_000, 1_000_000):
-        command = [sys.executable, cluster.ROOT / "benchmarks/model.py", str(count)]
+        command = [own_python(), cluster.ROOT / "benchmarks/model.py", str(count)]
         timing = Workload(count, {}).once(command)
         seconds.append(timing.seconds)
         figure(f"{count:,} tasks", timing.seconds, "s")

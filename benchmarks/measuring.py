@@ -50,11 +50,23 @@ def release_python():
     """An environment with the last release, from this repository's history."""
     folder = PEERS / f"release-{RELEASE}"
     if not (folder / "ready").exists():
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run(["git", "archive", "-o", folder / "source.tar", RELEASE], cwd=cluster.ROOT, check=True)
-        subprocess.run([folder / "bin/pip", "install", "-q", folder / "source.tar"], check=True)
-        (folder / "ready").touch()
+        _install(RELEASE, folder)
     return folder / "bin/python"
+
+
+@functools.cache
+def own_python():
+    """A like one with the tracked files as they are now. Python starts more slowly in the developers' own."""
+    uncommitted = subprocess.check_output(["git", "stash", "create"], cwd=cluster.ROOT, text=True).strip()
+    _install(uncommitted or "HEAD", PEERS / "current")
+    return PEERS / "current/bin/python"
+
+
+def _install(commit, folder):
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    subprocess.run(["git", "archive", "-o", folder / "source.tar", commit], cwd=cluster.ROOT, check=True)
+    subprocess.run([folder / "bin/pip", "install", "-q", folder / "source.tar"], check=True)
+    (folder / "ready").touch()
 
 
 def timed(command, folder, settle=0):
@@ -105,7 +117,7 @@ class Workload:
     def command(self, package):
         if package == "release":
             return [release_python(), *self.command("dispatcher")[1:]]
-        python = sys.executable if package == "dispatcher" else peers_python()
+        python = own_python() if package == "dispatcher" else peers_python()
         wrapper = [] if package.endswith("dispatcher") else LOOPBACK_ONLY
         return [*wrapper, python, cluster.ROOT / "benchmarks/client.py", package, "workload.json"]
 

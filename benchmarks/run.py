@@ -8,6 +8,7 @@ import os
 import platform
 import random
 import subprocess
+import sys
 import time
 
 from benchmarks import cluster, growth, pools
@@ -121,7 +122,8 @@ def memory(arguments):
     for mebibytes in (256, 2048):
         with cluster.scratch() as folder, aws.configure(Lab(folder), "AWSBatch", "S3") as lab:
             workload = Workload(1, {"group_size": 1, **lab.resources}, machine=lab.machine, mebibytes=mebibytes)
-            figure(f"{mebibytes} MiB through MinIO", workload.once(workload.command("dispatcher")).megabytes, "MB")
+            with_boto3 = [sys.executable, *workload.command("dispatcher")[1:]]
+            figure(f"{mebibytes} MiB through MinIO", workload.once(with_boto3).megabytes, "MB")
 
 
 def main():

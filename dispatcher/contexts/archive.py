@@ -79,14 +79,16 @@ def header_of(entry: Entry) -> bytes:
 
 
 def squeeze(blocks: Iterable[bytes], allowed: bool) -> tuple[bool, Iterable[bytes]]:
-    """Whether gzip pays, going by the first block, and the stream compressed if so."""
+    """Whether gzip pays, going by the first block, and the stream compressed if so.
+
+    A stream of one block comes back as a list, which can be sent without waiting to hear that it is wanted.
+    """
     rest = iter(blocks)
-    first = next(rest, b"")
-    whole = itertools.chain([first], rest)
-    sample = first[-SAMPLE:]
-    if not allowed or len(sample) < SAMPLE // 8 or len(zlib.compress(sample, 1)) > 0.6 * len(sample):
-        return False, whole
-    return True, _gzip(whole)
+    head = list(itertools.islice(rest, 2))
+    sample = head[0][-SAMPLE:] if head else b""
+    pays = allowed and len(sample) >= SAMPLE // 8 and len(zlib.compress(sample, 1)) <= 0.6 * len(sample)
+    stream = _gzip(itertools.chain(head, rest)) if pays else itertools.chain(head, rest)
+    return pays, list(stream) if len(head) < 2 else stream
 
 
 def _gzip(blocks: Iterable[bytes]) -> Iterator[bytes]:

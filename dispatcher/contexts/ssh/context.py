@@ -164,19 +164,27 @@ class SSHContext(ShellContext):
     def _ask(self) -> tuple[str, int]:
         """The absolute `remote_root`, and the number of cores."""
         if self._facts is None:
-            cores, _, root = self._do(
-                f"(set -u; root={expanding(self.configured_root or '.')}) 2>/dev/null || {{ echo unset; exit; }}\n"
-                f"root={expanding(self.configured_root or '.')}\n"
-                "nproc 2>/dev/null || getconf _NPROCESSORS_ONLN || echo 1\n"
-                '[[ $root == /* ]] || root=$PWD/$root; printf %s "$root"'
-            ).partition(b"\n")
-            if cores == b"unset":
-                raise ConfigError(
-                    f"remote_root {self.configured_root} uses a variable that is not set on that host. "
-                    "Commands run there without a login shell, so write the path out"
-                )
-            self._facts = os.fsdecode(root).rstrip("/"), int(cores)
+            self._ask_and("")
+        assert self._facts
         return self._facts
+
+    def _ask_and(self, script: str) -> bytes:
+        """Learn those, and in the same round trip run a script that has the root in `$root`."""
+        reply = self._do(
+            f"(set -u; root={expanding(self.configured_root or '.')}) 2>/dev/null || {{ echo unset; exit; }}\n"
+            f"root={expanding(self.configured_root or '.')}\n"
+            "nproc 2>/dev/null || getconf _NPROCESSORS_ONLN || echo 1\n"
+            f"[[ $root == /* ]] || root=$PWD/$root; printf '%s\\0' \"$root\"\n{script}"
+        )
+        cores, _, rest = reply.partition(b"\n")
+        if cores == b"unset":
+            raise ConfigError(
+                f"remote_root {self.configured_root} uses a variable that is not set on that host. "
+                "Commands run there without a login shell, so write the path out"
+            )
+        root, _, output = rest.partition(b"\0")
+        self._facts = os.fsdecode(root).rstrip("/"), int(cores)
+        return output
 
     def run_path(self, run: Run) -> str:
         return f"{self._ask()[0]}/{run.id}"
@@ -199,14 +207,12 @@ class SSHContext(ShellContext):
         )
 
     def siblings(self, run: Run) -> list[str]:
-        return self._glob(f"{self._at(run)}*")
+        if self._facts is None:  # This is a run's first question.
+            return _names_in(self._ask_and(_listing_of(f'"$root"/{quote(run.id)}*')))
+        return _names_in(self._do(_listing_of(f"{self._at(run)}*")))
 
     def names(self, run: Run, folder: str) -> list[str]:
-        return self._glob(f"{self._at(run)}/{folder}/*")
-
-    def _glob(self, pattern: str) -> list[str]:
-        listing = self._do(f'shopt -s nullglob; for name in {pattern}; do echo "${{name##*/}}"; done')
-        return sorted(os.fsdecode(listing).split())
+        return _names_in(self._do(_listing_of(f"{self._at(run)}/{folder}/*")))
 
     def write(self, run: Run, files: Mapping[str, bytes]) -> None:
         self._unpack(run, (archive.Entry(name, len(data), [data]) for name, data in files.items()))
@@ -343,6 +349,14 @@ def _transport(profile: Mapping[str, Any]) -> Transport:
     from dispatcher.contexts.ssh.paramiko_transport import Paramiko
 
     return Paramiko(profile)
+
+
+def _listing_of(pattern: str) -> str:
+    return f'shopt -s nullglob; for name in {pattern}; do echo "${{name##*/}}"; done'
+
+
+def _names_in(listing: bytes) -> list[str]:
+    return sorted(os.fsdecode(listing).split())
 
 
 def _place(how: str, source: str, entry: archive.Entry) -> str:

@@ -122,7 +122,8 @@ class Driver:
         """Only upload the inputs of the pending tasks."""
         self.backlog.refill(self.state, self.policy)
         if self.backlog.queues:
-            self.target.outage.wait_out(self.submitter.get_ready)
+            self.target.outage.wait_out(self.submitter.open_run)
+            self.target.outage.wait_out(self.submitter.learn_limits)
         while not self._listen() and (self.backlog.unsent or not self.transfers.is_idle):
             self.transfers.start_upload()
             self._wait(observing=False)
@@ -188,11 +189,13 @@ class Driver:
         return planner.plan(self.state, self.backlog.queues, self.policy, self._moment(room, is_ready))
 
     def _prepare(self) -> None:
-        """All that must be in place before an upload or a submit."""
+        """All that must be in place before a submit."""
         self.learn_job_cap()
         self.backlog.refill(self.state, self.policy)
         if self.backlog.queues:
-            self.submitter.get_ready()
+            self.submitter.open_run()
+            self.transfers.start_upload()  # It need not wait for the scheduler's answer.
+            self.submitter.learn_limits()
 
     def _moment(self, room: dict[str, int], is_ready: bool = True) -> Moment:
         # A cancel waits for the results that are on their way, but not for an outage or a late output.

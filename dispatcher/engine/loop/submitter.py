@@ -87,18 +87,21 @@ class Submitter:
         times += [queue.quota.next_trial for queue in queues]
         return min((time for time in times if time > after), default=math.inf)
 
-    def get_ready(self) -> None:
-        """Make sure that there is a run folder, which the record knows of first, and learn the machine's limit."""
+    def open_run(self) -> None:
+        """Make sure that there is a run folder, which the record knows of first."""
         record, target, address = self._session.record, self._target, self._target.machine.address
         if record.state.run is None:
             record.add(entries.RunOpened(target.new_run().id, address, ready=False))
         if record.state.run and not record.state.run.ready:
             target.prepare(target.run)
             record.add(entries.RunOpened(target.run.id, address, ready=True))
-        target.machine.cluster()  # Asked here, where a fault can be waited out.
+
+    def learn_limits(self) -> None:
+        machine = self._target.machine
+        machine.cluster()  # Asked here, where a fault can be waited out.
         for profile, queue in self._waited_for().items():
             resources = self._session.request.all_resources[profile]
-            queue.array_limit = queue.array_limit or target.machine.array_limit(resources)
+            queue.array_limit = queue.array_limit or machine.array_limit(resources)
 
     def room(self) -> dict[str, int]:
         """The most jobs of each profile that may go out now."""

@@ -37,8 +37,9 @@ def _mean_times(state: State) -> dict[str, float]:
     """By profile. A task's last attempt is all of it only if it keeps nothing between attempts."""
     times = defaultdict(list)
     for task in state.listed:
-        if task.is_done and task.attempt and task.attempt.end and not (task.spec.checkpoints and task.attempts > 1):
-            times[task.spec.needs.profile].append(task.attempt.end - task.attempt.start)
+        attempt = task.attempt if task.is_done else None
+        if attempt and attempt.end and not (task.spec.checkpoints and task.attempts > 1):
+            times[task.spec.needs.profile].append(attempt.end - attempt.start)
     return {profile: sum(each) / len(each) for profile, each in times.items()}
 
 

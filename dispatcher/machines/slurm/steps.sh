@@ -6,9 +6,9 @@
 
 # srun runs $SLURM_PROLOG just before it launches a step, however it was called.
 _dp_watch_steps() {
-    local script=$_dp_run/logs/$_dp_name.prolog
-    { declare -f _dp_prolog; echo '_dp_prolog "$@"'; } | { echo "#!$BASH"; PATH=$_dp_path cat; } >"$script.$$" &&
-        PATH=$_dp_path chmod +x "$script.$$" && PATH=$_dp_path mv -f "$script.$$" "$script" || return
+    local script=$_dp_run/logs/$_dp_name.${_dp_tmp##*.}.prolog
+    { echo "#!$BASH"; declare -f _dp_prolog; echo '_dp_prolog "$@"'; } >"$script" &&
+        PATH=$_dp_path chmod +x "$script" || return
     export _DP_OWN_PROLOG=${_DP_OWN_PROLOG-$SLURM_PROLOG} SLURM_PROLOG=$script _DP_TMP=$_dp_tmp
     _dp_steps_are_watched=1
 }

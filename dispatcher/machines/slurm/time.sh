@@ -4,7 +4,7 @@
 _dp_ask_lifetime() {
     local left part seconds=0 days=0
     if [[ $SLURM_JOB_END_TIME == [1-9]* && $SLURM_JOB_END_TIME != *[!0-9]* ]]; then  # From 23.02 on.
-        _dp_lifetime=$((SLURM_JOB_END_TIME - $(date +%s) + SECONDS))
+        _dp_lifetime=$((SLURM_JOB_END_TIME - ${EPOCHSECONDS:-$(date +%s)} + SECONDS))
         return
     fi
     left=$(unset "${!SQUEUE_@}"; squeue -h -j "${_dp_id%;*}" -o %L 2>/dev/null)
