@@ -45,9 +45,9 @@ def machine(folder, batch_type, ssh=False, port=None):
 
 
 @contextlib.contextmanager
-def scratch():
+def scratch(parent=None):
     """A folder with `work` and `remote`, in which the cluster's user may write too."""
-    folder = Path(tempfile.mkdtemp(prefix="dispatcher-bench-"))
+    folder = Path(tempfile.mkdtemp(prefix="dispatcher-bench-", dir=parent))
     try:
         for each in (folder, folder / "work", folder / "remote"):
             each.mkdir(exist_ok=True)

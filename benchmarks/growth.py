@@ -47,11 +47,11 @@ def _run_again(workload, folders, repeats):
 
 
 def million(arguments):
-    """100,000 and 1,000,000 tiny tasks in jobs of 1,000, against a model scheduler"""
+    """100,000 and 1,000,000 tasks in jobs of 1,000, against a model scheduler; the work dir takes 11 GB of memory"""
     seconds = []
     for count in (100_000, 1_000_000):
         command = [own_python(), cluster.ROOT / "benchmarks/model.py", str(count)]
-        timing = Workload(count, {}).once(command)
+        timing = Workload(count, {}).once(command, "/dev/shm")
         seconds.append(timing.seconds)
         figure(f"{count:,} tasks", timing.seconds, "s")
         figure("the driver's peak memory", timing.megabytes, "MB", most=1500)

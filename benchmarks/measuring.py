@@ -121,8 +121,8 @@ class Workload:
         wrapper = [] if package.endswith("dispatcher") else LOOPBACK_ONLY
         return [*wrapper, python, cluster.ROOT / "benchmarks/client.py", package, "workload.json"]
 
-    def once(self, command):
-        with cluster.scratch() as folder:
+    def once(self, command, parent=None):
+        with cluster.scratch(parent) as folder:
             self.write(folder)
             timing = timed(command, folder, SETTLE if self.count >= 1000 else 0)
             self.check(folder)

@@ -30,7 +30,7 @@ class InRecordFolderError(ConfigError):
 
 def normalise(path: object, what: str) -> str:
     """The canonical spelling of a path that must stay below the folder it is relative to."""
-    if type(path) is str and _PLAIN.fullmatch(path):
+    if type(path) is str and (path.isalnum() or _PLAIN.fullmatch(path)):
         return path
     text = path if isinstance(path, str) or not isinstance(path, os.PathLike) else os.fspath(path)
     if not isinstance(text, str) or "\0" in text:
@@ -205,7 +205,8 @@ def shared_folders(folders: Iterable[str]) -> set[str]:
     """Those of the folders that occur twice, or lie in or around another."""
     counts = Counter(folders)
     shared = {folder for folder, count in counts.items() if count > 1}
-    around = {nearest: counts.keys() & {nearest, *above(nearest)} for nearest in set(map(parent, counts))}
+    parents = {".", *(parent(folder) for folder in counts if "/" in folder)}
+    around = {nearest: counts.keys() & {nearest, *above(nearest)} for nearest in parents}
     if any(around.values()):
         for folder in counts.keys() - {"."}:
             if others := around[parent(folder)]:

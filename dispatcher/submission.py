@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -320,25 +321,27 @@ class Submission:
     def _reflect(self, state: State) -> None:
         """Show the record's state in `task_state` and `belonging_jobs`."""
         running = results.running_tasks(state)
-        jobs: dict[JobState | None, Job] = {}
+        groups: dict[JobState | None, tuple[list[Task], list[TaskState]]] = defaultdict(lambda: ([], []))
+        collected, finished = Phase.COLLECTED, JobStatus.finished
         for task, recorded in zip(self.belonging_tasks, state.listed, strict=False):
-            task.task_state = _job_status_of(recorded, running)
-            if recorded.job not in jobs:
-                jobs[recorded.job] = Job((), resources=self.resources, machine=self.machine)
-            job = jobs[recorded.job]
-            job.job_task_list.append(task)
-            job.fail_count = max(job.fail_count, recorded.retries_spent)
-            if recorded.failure:
-                job.failure_reason = recorded.failure.cause.value
-                job._exit_code = job._exit_code or recorded.failure.code or 1
-            elif recorded.is_done:
-                job._exit_code = job._exit_code or 0
-        for recorded_job, job in jobs.items():
-            if recorded_job:
-                job._hash, job.job_id = recorded_job.job_hash, recorded_job.id or ""
-            states = {task.task_state for task in job.job_task_list}
-            job.job_state = next(state for state in _PRECEDENCE if state in states)
-        self.belonging_jobs = list(jobs.values())
+            task.task_state = finished if recorded.phase is collected else _job_status_of(recorded, running)
+            tasks, states = groups[recorded.job]
+            tasks.append(task)
+            states.append(recorded)
+        self.belonging_jobs = [self._view_of(job, tasks, states) for job, (tasks, states) in groups.items()]
+
+    def _view_of(self, recorded: JobState | None, tasks: list[Task], states: list[TaskState]) -> Job:
+        job = Job(tasks, resources=self.resources, machine=self.machine)
+        if recorded:
+            job._hash, job.job_id = recorded.job_hash, recorded.id or ""
+        of_tasks = {task.task_state for task in tasks}
+        job.job_state = next(each for each in _PRECEDENCE if each in of_tasks)
+        job.fail_count = max(task.rare.retries_spent for task in states)
+        if failures := [task.rare.failure for task in states if task.rare.failure]:
+            job.failure_reason, job._exit_code = failures[-1].cause.value, failures[0].code or 1
+        elif any(task.is_done for task in states):
+            job._exit_code = 0
+        return job
 
 
 def _table_of(state: State) -> str:
@@ -349,8 +352,6 @@ def _table_of(state: State) -> str:
 
 
 def _job_status_of(task: TaskState, running: set[TaskState]) -> JobStatus:
-    if task.phase is Phase.COLLECTED:
-        return JobStatus.finished
     if task.job and task.job.holds(task) and task.job.presence in (Presence.ENDED, Presence.GONE):
         return JobStatus.terminated
     return _JOB_STATUS[results.status_of(task, running)]

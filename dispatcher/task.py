@@ -24,6 +24,7 @@ from dispatcher.templates import fill_all
 
 _fields = functools.cache(schema.task_fields)
 _needs_fields = functools.cache(schema.needs_fields)
+_new_spec = functools.partial(tuple.__new__, TaskSpec)  # Twice as quick as its own constructor.
 
 
 class _ListOnDemand:
@@ -172,8 +173,10 @@ class Task(Loadable):
 
 
 def as_list(files: Iterable[File] | File | None) -> list[File]:
-    if type(files) is list or files is None:  # The usual case, without the slower checks below.
-        return list(files or ())
+    if type(files) is list:  # The usual case, without the slower checks below.
+        return files.copy()
+    if files is None:
+        return []
     if isinstance(files, (str, os.PathLike)):
         return [files]
     if not isinstance(files, Iterable):
@@ -182,8 +185,11 @@ def as_list(files: Iterable[File] | File | None) -> list[File]:
 
 
 def _as_text(files: Iterable[File]) -> list[str]:
-    listed: list[Any] = files if type(files) is list else as_list(files)
-    return [*map(os.fspath, listed)]
+    listed: list[Any] = as_list(files)
+    for each in listed:
+        if type(each) is not str:
+            return [*map(os.fspath, listed)]
+    return listed
 
 
 def _as_tuple(files: Iterable[File] | File | None) -> tuple[Any, ...]:
@@ -221,16 +227,13 @@ def spec_of(task: Task) -> TaskSpec:
         shared = _shared_parts(*given)
     except TypeError:  # A list of steps cannot be looked up.
         shared = _shared_parts.__wrapped__(*given)
-    return TaskSpec(
-        paths.normalise(task.task_work_path, "task_work_path"),
-        *shared,
-        None if task.task_name is None else str(task.task_name),
-        (),
-        _needs_of(task) if _has_needs(task) else NO_NEEDS,
-        patterns_of(task.optional_files, "optional_files") if task._optional_files else (),
-        patterns_of(task.checkpoint_files, "checkpoint_files") if task._checkpoint_files else (),
-        _params_of(task) if task.params else "",
-    )
+    folder = paths.normalise(task.task_work_path, "task_work_path")
+    name = None if task.task_name is None else str(task.task_name)
+    needs = _needs_of(task) if _has_needs(task) else NO_NEEDS
+    optional = patterns_of(task.optional_files, "optional_files") if task._optional_files else ()
+    checkpoints = patterns_of(task.checkpoint_files, "checkpoint_files") if task._checkpoint_files else ()
+    params = _params_of(task) if task.params else ""
+    return _new_spec((folder, *shared, name, (), needs, optional, checkpoints, params))
 
 
 _Words = tuple[str, ...]

@@ -203,4 +203,6 @@ def blanks_of(kind: Any, number: int) -> list[Any]:
 
 
 def _split(kind: Any, items: Iterator[Any], lengths: list[int]) -> Table:
+    if kind is tuple and lengths.count(1) == len(lengths):
+        return list(zip(items))
     return list(map(kind, map(itertools.islice, itertools.repeat(items), lengths)))

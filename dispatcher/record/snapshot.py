@@ -71,7 +71,8 @@ def load(journal: Journal) -> State | None:
         for kind, table in (*tables.items(), (State, [state])):
             reader.fill(kind, table)
         # The driver that saved it had taken these into its backlog.
-        state.ungrouped = {uid: task for uid, task in state.tasks.items() if task.phase is Phase.PENDING}
+        pending = Phase.PENDING
+        state.ungrouped = {uid: task for uid, task in state.tasks.items() if task.phase is pending}
         journal.skip_to(head.position)
         return state
     return None

@@ -428,6 +428,9 @@ class State:
         if not self.proven and task.is_listed:
             self.tried[task.uid] = task
 
+    def uids_in(self, phase: Phase) -> set[str]:
+        return {uid for uid, task in self.tasks.items() if task.phase is phase}
+
     def find(self, uid: str) -> TaskState | None:
         return self.tasks.get(uid) or self.replaced.get(uid)
 

@@ -85,8 +85,9 @@ def _conclusion(driver: Driver, ending: Ending) -> Conclusion:
 
 def _complete(driver: Driver, lacking: list[str]) -> None:
     session, state = driver.session, driver.state
-    abandoned = {task: task.files for task in state.listed if task.phase is Phase.ABANDONED}
-    driver.transfers.downloader.stale_files.after_download(abandoned, succeeded=False)
+    if state.counts[Phase.ABANDONED]:
+        abandoned = {task: task.files for task in state.listed if task.phase is Phase.ABANDONED}
+        driver.transfers.downloader.stale_files.after_download(abandoned, succeeded=False)
     is_whole = state.counts[Phase.COLLECTED] == len(state.listed)
     if is_whole and lacking and session.request.allows_absent_outputs:
         log.warn(f"every task succeeded, but backward_common_files {log.some(lacking)} is not there")
@@ -119,7 +120,7 @@ def parts_not_home(driver: Driver) -> list[TaskState]:
 
 def make_durable(session: Session) -> None:
     """Remote files may go only once their results would survive a power cut here."""
-    unsynced, saved = session.state.unsynced, [task for task in session.state.listed if task.checkpoint.home]
+    unsynced, saved = session.state.unsynced, [task for task in session.state.listed if task.rare.checkpoint.home]
     if unsynced or saved:
         files = (
             paths.join(task.spec.folder, name)

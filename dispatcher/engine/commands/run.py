@@ -121,7 +121,7 @@ def review(driver: Driver, choice: Choice, kin: Kin) -> Reconciliation:
     _warn_of_links(driver, on_disk)
     if driver.holding.has_copies:  # In place, a task that has started may have used an input up.
         on_disk.require()
-    failed = {task.uid for task in state.tasks.values() if task.phase is Phase.FAILED}
+    failed = state.uids_in(Phase.FAILED)
     circumstances = Circumstances(on_disk, choice.neighbours, failed, _is_moving(driver))
     if not circumstances.moving:
         refresh(driver)
@@ -132,7 +132,7 @@ def review(driver: Driver, choice: Choice, kin: Kin) -> Reconciliation:
             f"the run is unfinished on {state.run.address}, and no machine was given this time. "
             "Give it again (--machine), use `dispatcher resume`, or name Shell to go on here"
         )
-    has_work = any(decision.treatment is not Treatment.KEEP for decision in decided.decisions)
+    has_work = decided.counts[Treatment.KEEP] < len(decided.decisions)
     if has_work and not session.request.machine_given and state.settings and not _is_this_host(state.settings.machine):
         last = "{batch_type} through {context_type}".format_map(state.settings.machine)
         log.warn(f"no machine was given, so tasks run on this one; the last run was on {last}")
@@ -258,7 +258,7 @@ def _stop_foreign_jobs(driver: Driver) -> None:
 
 def _say_what_follows(driver: Driver, decided: Reconciliation) -> None:
     request, state = driver.session.request, driver.state
-    counts = Counter(decision.treatment for decision in decided.decisions)
+    counts = decided.counts
     parts = ", ".join(f"{counts[each]:,} {words}" for each, words in _TREATMENTS.items() if counts[each])
     log.info(f"{log.count(len(request.specs), 'task')} on {type(request.machine).__name__}: {parts}")
     if replacing := sum(decision.replaces for decision in decided.decisions):

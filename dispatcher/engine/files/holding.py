@@ -97,7 +97,7 @@ class Holding:
     def edited_since_hashed(self) -> list[str]:
         """The inputs of this session's tasks that their user has changed, after copies of them had gone out."""
         state, found = self._session.state, dict[str, None]()
-        ran = [task for task in state.listed if state.ran_in_this_run(task)]
+        ran = [task for task in state.listed if state.ran_in_this_run(task)] if state.run else []
         common = ((each.path, each) for tree in {task.tree for task in ran} for each in state.trees[tree].common)
         own = (
             (paths.join(task.spec.folder, each.path), each)

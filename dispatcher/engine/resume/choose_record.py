@@ -42,7 +42,10 @@ class Kin:
         listed = record.state.listed
         pairs = zip(self.specs, listed, strict=True)
         is_as_long = len(listed) == len(self.specs) > 0
-        return is_as_long and all(task.is_listed and spec[:2] == task.spec[:2] for spec, task in pairs)
+        return is_as_long and all(
+            task.position is not None and spec.folder == task.spec.folder and spec.steps == task.spec.steps
+            for spec, task in pairs
+        )
 
     def tasks_in(self, record: Record) -> list[TaskState]:
         return [task for task in record.state.tasks.values() if self.includes(task.spec, task.is_unfinished)]

@@ -29,7 +29,7 @@ from dispatcher.record.values import Cancel, Ending, Phase
 _UNDER_WAY = (Phase.LIVE, Phase.FINISHED)
 
 
-class Treatment(Enum):
+class Treatment(str, Enum):
     RUN = "run"
     KEEP = "keep"
     ADOPT = "adopt"
@@ -97,7 +97,7 @@ class Decider:
         self.unlisted = [task for task in self.state.tasks.values() if task not in ours]
         unfinished = [task for task in self.unlisted if task.is_unfinished]
         elsewhere = [task for each in neighbours for task in each.state.tasks.values() if task.is_unfinished]
-        resuming = any(old.phase in _UNDER_WAY for old in filter(None, olds))
+        resuming = not {old.phase for old in olds if old}.isdisjoint(_UNDER_WAY)
         self.edits = Edits(session, holding, resuming, _busy_since(unfinished + elsewhere))
         self.results = Results(session, neighbours, ours, holding.has_copies)
         self.rivals = Rivals(unfinished, elsewhere, self.state, self.request.options.on_change)
@@ -115,11 +115,12 @@ class Decider:
 
     def is_plainly_finished(self, task: TaskState) -> bool:
         """For a task that is listed just as it is recorded: whether none of the rules has anything to say to it."""
-        if task.phase is not Phase.COLLECTED or task.part or self.request.options.rerun or not task.spec.outputs:
+        spec, request = task.spec, self.request
+        if task.phase is not Phase.COLLECTED or task.part or request.options.rerun or not spec.outputs:
             return False
-        if task.env != self._env_of(task.spec) or (task.job and task.job.outputs_optional):
+        if task.env != request.envs[spec.needs.profile] or (task.job and task.job.outputs_optional):
             return False
-        return not self.results.fault_in_own_files(task)
+        return self.results.has_own_files(task)
 
     def decide(self, spec: TaskSpec, key: str, old: TaskState | None) -> Decision:
         decision = self._decide_again(spec, key, old) if old else self._decide_new(spec)

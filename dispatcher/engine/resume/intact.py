@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from dispatcher import paths
 from dispatcher.engine.session import Session
@@ -18,12 +18,27 @@ from dispatcher.record.values import Files, Phase
 
 class Results:
     def __init__(
-        self, session: Session, neighbours: Sequence[Record], ours: Container[TaskState | None], has_copies: bool
+        self, session: Session, neighbours: Sequence[Record], ours: set[TaskState | None], has_copies: bool
     ) -> None:
         self._has_copies, self._root = has_copies, str(session.request.work_dir)
         self._request, self._state, self._ours = session.request, session.state, ours
         self._states = [session.state, *(record.state for record in neighbours)]
         self._shared_faults: dict[int, str] = {}
+
+    def has_own_files(self, task: TaskState) -> bool:
+        """Where no other task has ever written, it is enough that they are there, which is quicker to ask."""
+        if self._has_others:
+            return not self.fault_in_own_files(task)
+        folder = task.spec.folder
+        for name, _ in task.files:  # noqa: SIM110  # A generator for each task costs as much as the look.
+            if not os.access(f"{self._root}/{folder}/{name}", os.F_OK):
+                return False
+        return True
+
+    @functools.cached_property
+    def _has_others(self) -> bool:
+        groups = (self._state.tasks.values(), *(job.members for job in self._state.jobs.values()))
+        return len(self._states) > 1 or not all(map(self._ours.issuperset, groups))
 
     def fault_in_own_files(self, task: TaskState) -> str:
         spec = task.spec

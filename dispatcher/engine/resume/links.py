@@ -23,6 +23,8 @@ class Links:
     def require_targets(self, folders: Sequence[str]) -> None:
         """This comes first. A link that leads nowhere is let be within the work dir, where a task may make its end."""
         for index, folder in enumerate(folders):
+            if "/" not in folder and not self._is_link(self._root, folder):
+                continue
             try:
                 self._follow(folder)
             except MissingFileError as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from dispatcher import log, paths
@@ -31,7 +31,13 @@ class Reconciliation:
     moving: bool = False  # To another machine.
     is_earlier_stage: bool = False  # It completed before, and the record has gone on to other tasks.
 
+    @functools.cached_property
+    def counts(self) -> Counter[Treatment]:
+        return Counter(decision.treatment for decision in self.decisions)
+
     def require_answers(self, specs: list[TaskSpec]) -> None:
+        if not self.counts[Treatment.ASK] and not self.clashes:
+            return
         asked: dict[str, list[str]] = defaultdict(list)
         for spec, decision in zip(specs, self.decisions, strict=True):
             if decision.treatment is Treatment.ASK and decision.version is None:

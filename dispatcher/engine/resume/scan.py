@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import os
 import sys
 import time
@@ -27,6 +28,7 @@ _TICK_NS = 20_000_000  # File times come from a clock that advances in ticks of 
 _COARSE_TICK_NS = 2_000_000_000  # For file systems that keep whole seconds.
 _MAY_BE_MAPPED = 1 << 20
 _MOST_NAMED = 10
+_without_inputs = operator.itemgetter(*(place for place, name in enumerate(TaskSpec._fields) if name != "inputs"))
 
 
 @dataclass
@@ -118,6 +120,8 @@ class _Reader:
 
         Nor are the `checkpoints`, or the facade's log, that have turned up since the task was first recorded.
         """
+        if not patterns:
+            return (), None
         base = f"{self._root}/{folder}"
         before = {each.path: each for each in self._known[folder].inputs} if folder in self._known else {}
         found, lacking = {}, None
@@ -145,20 +149,21 @@ class _Reader:
 
     def as_recorded(self, spec: TaskSpec, position: int) -> TaskSpec | None:
         """A short cut for the usual task of a rerun: each input is a file that it names, and none has been touched."""
-        listed = self._state.listed
-        is_in_its_place = position < len(listed) and listed[position].spec.folder == spec.folder
-        known = listed[position].spec if is_in_its_place else self._known.get(spec.folder)
-        if known is None or known[:7] != spec[:7] or known[8:] != spec[8:] or spec.folder in self._special_folders:
+        listed, folder = self._state.listed, spec.folder
+        known = listed[position].spec if position < len(listed) else None
+        if known is None or known.folder != folder:
+            known = self._known.get(folder)
+        if known is None or _without_inputs(known) != _without_inputs(spec) or folder in self._special_folders:
             return None
-        if not self._trusts_stamps or not known.inputs or len(known.inputs) != len(spec.forward):
+        files, names = known.inputs, spec.forward
+        if not self._trusts_stamps or not files or len(files) != len(names):
             return None
-        for name, file in zip(spec.forward, known.inputs, strict=True):
-            try:
-                status = os.stat(f"{self._root}/{spec.folder}/{name}")
-            except OSError:
-                return None
-            if name != file.path or not _is_untouched(file, status):
-                return None
+        try:
+            for number, file in enumerate(files):
+                if file.path != names[number] or not _is_untouched(file, os.stat(f"{self._root}/{folder}/{file.path}")):
+                    return None
+        except OSError:
+            return None
         return known
 
     def checkpoints(self, spec: TaskSpec) -> Sequence[str]:
@@ -193,5 +198,5 @@ class _Reader:
 
 
 def _is_untouched(file: Input, status: os.stat_result) -> bool:
-    executable = bool(status.st_mode & 0o100)
-    return file.stamp == stamp_of(status) and file.size == status.st_size and file.executable == executable
+    _, _, size, stamp, executable = file
+    return stamp == stamp_of(status) and size == status.st_size and executable == (status.st_mode & 0o100 > 0)

@@ -70,8 +70,9 @@ class Ended(Entry):
                 state.lift_cancel(task)
         if self.ending is Ending.COMPLETE:
             state.has_completed = True
+            collected = Phase.COLLECTED
             for task in state.listed:
-                task.completed = task.phase is Phase.COLLECTED
+                task.completed = task.phase is collected
 
 
 class RunOpened(Entry):
