@@ -21,6 +21,7 @@ Table = Sequence[Any]
 
 _SAMPLE = 1000
 _SHORT = 4
+_PIECE = 10_000  # So many values are encoded at a time.
 
 
 @functools.cache
@@ -31,7 +32,7 @@ def fields_of(kind: type) -> dict[str, Any]:
 def shape_of(kind: type) -> str:
     """The names and types of all fields within it, in order. Columns can be read only into the shape that they had."""
     hints: list[Any] = [kind]
-    lines = []
+    lines = [f"in pieces of {_PIECE}"]
     for hint in hints:
         fields = fields_of(hint) if _is_dataclass(hint) or _is_named_tuple(hint) else {}
         lines.append(f"{hint} {fields}")
@@ -126,7 +127,9 @@ class Writer:
             yield [len(values)]
             yield from self.fields(hint, values)
         else:
-            yield values
+            starts = range(0, len(values), _PIECE)
+            yield [len(starts)]
+            yield from (values[start : start + _PIECE] for start in starts)
 
 
 @dataclasses.dataclass
@@ -191,8 +194,12 @@ class Reader:
             self.fill(hint, blanks)
             return blanks
         if origin is Counter:
-            return list(map(Counter, self._next(dict[arguments[0], int])))  # type: ignore[valid-type]
-        return self._next(hint)
+            return list(map(Counter, self._pieces(dict[arguments[0], int])))  # type: ignore[valid-type]
+        return self._pieces(hint)
+
+    def _pieces(self, hint: Any) -> list[Any]:
+        (count,) = self._next(int)
+        return list(itertools.chain.from_iterable(self._next(hint) for _ in range(count)))
 
     def _next(self, hint: Any) -> list[Any]:
         return msgspec.msgpack.decode(next(self._sections), type=list[hint])
