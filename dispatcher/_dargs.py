@@ -1,4 +1,4 @@
-"""Imports dargs, and leaves its typeguard until dargs first uses it. That is a third of the time to start, and 8 MB."""
+"""Imports dargs, and leaves its typeguard until dargs first uses it. That saves every command time and memory."""
 
 from __future__ import annotations
 
