@@ -6,8 +6,8 @@ import contextlib
 import errno
 import functools
 import os
+import platform
 import random
-import socket
 import sys
 import threading
 import time
@@ -89,7 +89,7 @@ class _Ticket:
 
     @classmethod
     def draw(cls, lock: Path) -> _Ticket | None:
-        ticket = cls(lock.with_name(f"{lock.name}+{os.urandom(4).hex()}+{os.getpid()}+{socket.gethostname()}"))
+        ticket = cls(lock.with_name(f"{lock.name}+{os.urandom(4).hex()}+{os.getpid()}+{platform.node()}"))
         ticket._path.touch(0o600)
         now = ticket._path.stat().st_mtime  # By the file server's clock, as the heartbeats are.
         for other in lock.parent.glob(f"{lock.name}+*"):
@@ -116,7 +116,7 @@ def _is_alive(ticket: Path, now: float) -> bool:
     _, _, pid, host = ticket.name.split("+", 3)
     try:
         is_beating = now - ticket.stat().st_mtime < DEAD_AFTER
-        if host != socket.gethostname() or sys.platform == "win32":
+        if host != platform.node() or sys.platform == "win32":
             return is_beating
         os.kill(int(pid), 0)
     except (FileNotFoundError, ProcessLookupError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import socket
+import platform
 import threading
 from collections.abc import Iterable
 from enum import Enum
@@ -57,7 +57,7 @@ class DriverLock:
             _threads[self._record] = threading.get_ident()
             self.take(Message.CANCEL)  # It was meant for an earlier driver.
             self.end_reservation()
-        note = f"pid {os.getpid()} on {socket.gethostname()}"
+        note = f"pid {os.getpid()} on {platform.node()}"
         with contextlib.suppress(OSError):  # On a full disk `clean` must still work.
             self._note.write_text(note + _BY_A_COMMAND if for_a_command else note)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import socket
+import platform
 from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -87,7 +87,7 @@ class Home(NamedTuple):
 
     @classmethod
     def of(cls, work_dir: Path) -> Home:
-        return cls(socket.gethostname(), str(work_dir), disk.identity_of(work_dir))
+        return cls(platform.node(), str(work_dir), disk.identity_of(work_dir))
 
     def is_same(self, other: Home) -> bool:
         return self.identity == other.identity or (self.host, self.path) == (other.host, other.path)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -115,6 +114,8 @@ def _hours(seconds: dict[str, float]) -> dict[str, float]:
 
 
 def _spread(times: list[float]) -> dict[str, float] | None:
+    import statistics  # Slow to import, and seldom needed.
+
     if not times:
         return None
     return {"count": len(times), "min": min(times), "median": statistics.median(times), "max": max(times)}
