@@ -142,6 +142,8 @@ _dp_end_leftovers() {
             [[ $pause == 0.8 ]] && before=$(_dp_describe_outputs)
             sleep "$pause"
         done
+        _dp_is_stopping || _dp_await_late_signal
+        _dp_is_stopping && _dp_end=stopped _dp_stopped=1  # They may have ended for that reason.
     fi
     if [[ $_dp_end == ok ]] && _dp_list_leftovers; then
         _dp_event "warn task $_dp_dir left processes running in the background"

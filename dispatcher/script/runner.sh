@@ -129,7 +129,7 @@ _dp_open_pipes() { exec 192<>"$_dp_tmp/lock" 193<>"$_dp_tmp/wake" && _dp_open_de
 
 _dp_run_tasks() {
     if [[ -o pipefail ]]; then _dp_pipefail=-o; else _dp_pipefail=+o; fi
-    set +euC +o pipefail
+    set +euCk +o pipefail
     IFS=$' \t\n'
     _dp_devices=() _dp_slot_pids=()
     trap - ERR
@@ -178,7 +178,7 @@ _dp_finish() {
 _dp_exit() {
     local status=$?
     trap '' TERM USR1 USR2 XCPU INT
-    set +euC
+    set +euCk
     if [[ $_dp_tmp ]]; then
         [[ -s $_dp_tmp/told ]] && read -r _dp_how <"$_dp_tmp/told"
         [[ -s $_dp_tmp/stop ]] && read -r _dp_how <"$_dp_tmp/stop"

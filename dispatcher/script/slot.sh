@@ -31,14 +31,14 @@ _dp_run_slot() {
             [[ $_dp_marks ]] && _dp_skip_finished_steps
             [[ $_dp_program == "$_dp_known" ]] || _dp_look_up_program
             _dp_command </dev/null 191<&- 192<&- 193<&- 196<&- 197<&- 195>"$_dp_tether" 194<&- &
-            _dp_pid=$!
+            _dp_pid=$! _dp_step_began=$SECONDS
             # Overwritten in place: truncating a file makes some file systems flush it.
             echo "$_dp_pid $_dp_i $_dp_tag" 1<>"$_dp_file"
             [[ $_dp_stopped == 1 || -e $_dp_tmp/stop ]] && kill -TERM -- "-$_dp_pid"
             wait "$_dp_pid"
             _dp_code=$?
-            [[ $_dp_code$_dp_stopped$_dp_steps_are_watched != 000 || -e $_dp_tmp/why.$_dp_tag || -e $_dp_tmp/stop ]] &&
-                _dp_judge_step
+            [[ $_dp_code$_dp_stopped$_dp_steps_are_watched$_dp_continued$SECONDS != "000$_dp_step_began" ||
+                -e $_dp_tmp/why.$_dp_tag || -e $_dp_tmp/stop ]] && _dp_judge_step
             if kill -0 -- "-$_dp_pid" 2>/dev/null || { ((_dp_is_tethered)) && ! read -r -t 0 -u 194; }; then
                 _dp_left="$_dp_left $_dp_pid"
             fi
@@ -62,7 +62,7 @@ _dp_run_slot() {
 
 _dp_open_slot() {
     _dp_slot=$1 _dp_file=$_dp_tmp/slot.$1 _dp_known='' _dp_exec='' _dp_stopped=0 _dp_result=0
-    _dp_pid='' _dp_left='' _dp_saw_purge=0 _dp_listed_size=0 _dp_keeps_tasks=''
+    _dp_pid='' _dp_left='' _dp_saw_purge=0 _dp_listed_size=0 _dp_keeps_tasks='' _dp_untagged=''
     ((_dp_chief)) && declare -F _dp_keep_task >/dev/null && _dp_keeps_tasks=1
     _dp_has_more_to_do=$_dp_keeps_tasks${_dp_common_patterns:+1}
     ((_dp_replicated)) && _dp_has_more_to_do=1
@@ -134,12 +134,23 @@ _dp_skip_finished_steps() {
 }
 
 _dp_finish_step() {
-    if ((!_dp_replicated)); then
-        : >|"$_dp_run/tags/${_dp_marks[_dp_step]}"
-        _dp_keep_step
-        _dp_event "step $_dp_i"
-    fi
+    ((_dp_replicated)) || _dp_untagged="$_dp_untagged ${_dp_marks[_dp_step]}"
+    _dp_tag_steps
     _dp_step=$((_dp_step + 1))
+}
+
+# A step has not finished while the task has processes in the background, as those may yet be killed.
+_dp_tag_steps() {
+    local mark
+    [[ $_dp_untagged ]] || return 0
+    if [[ $_dp_left ]]; then
+        _dp_list_leftovers && PATH=$_dp_path sleep 0.1  # Time for a `tee` to end.
+        if _dp_list_leftovers || _dp_is_stopping; then return 0; fi
+    fi
+    for mark in $_dp_untagged; do : >|"$_dp_run/tags/$mark"; done
+    _dp_untagged=''
+    _dp_keep_step
+    _dp_event "step $_dp_i"
 }
 
 _dp_command() {
@@ -173,6 +184,8 @@ _dp_make_folders() {
 }
 
 _dp_after_task() {
+    [[ $_dp_end == exit ]] && _dp_tag_steps
+    _dp_untagged=''
     [[ $_dp_left ]] && _dp_end_leftovers
     [[ $_dp_end == ok ]] && ((!_dp_replicated)) && _dp_check_outputs
     [[ $_dp_common_patterns ]] && ((!_dp_replicated)) && _dp_report_part

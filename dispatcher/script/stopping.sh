@@ -5,6 +5,7 @@
 
 # Schedulers send these ahead of a job's end, so that programs can save their work.
 _dp_warnings='USR1 USR2 XCPU INT'
+_dp_long_step=10 _dp_late_by=0.2 _dp_continued=''  # See _dp_await_late_signal.
 
 # The runner's own folder. Its name is hidden from a task's `rm -rf $TMPDIR/*`, and it keeps some room in reserve.
 _dp_make_tmp() {
@@ -81,6 +82,7 @@ _dp_trap_in_slot() {
     trap '_dp_stopped=1; _dp_set_stop term' TERM
     # shellcheck disable=SC2086
     [[ -z $_dp_warnings ]] || trap '_dp_stopped=1; _dp_set_stop warned' $_dp_warnings
+    trap '_dp_continued=$SECONDS' CONT  # See _dp_await_late_signal.
     trap '_dp_note "slot.$_dp_slot" "${_dp_pid:-0} $_dp_i $_dp_tag"' WINCH  # See _dp_restore_tmp.
 }
 
@@ -96,10 +98,7 @@ _dp_wait() {
 
 _dp_judge_step() {
     ((_dp_code > 128)) && _dp_wait "$_dp_pid"
-    if ((_dp_code > 128)) && [[ ! -e $_dp_tmp/why.$_dp_tag ]] && ! _dp_is_stopping; then
-        # The task's signal may be the first of the whole job's.
-        [[ "TERM $_dp_warnings " == *"$(kill -l "$_dp_code" 2>/dev/null || echo none) "* ]] && PATH=$_dp_path sleep 2
-    fi
+    [[ -e $_dp_tmp/why.$_dp_tag ]] || _dp_is_stopping || _dp_await_late_signal
     if [[ -e $_dp_tmp/why.$_dp_tag ]] || _dp_is_stopping; then _dp_wait_for_group; fi
     if [[ -e $_dp_tmp/why.$_dp_tag ]]; then
         read -r _dp_end _ <"$_dp_tmp/why.$_dp_tag"
@@ -108,6 +107,17 @@ _dp_judge_step() {
     elif ((_dp_code)); then
         _dp_end="exit"
     fi
+}
+
+# The task's signal may be the first of the whole job's, and the task may have answered it with any exit code. To wait
+# after every short task would cost too much, but Slurm sends SIGCONT to all of a job before it sends SIGTERM to any.
+_dp_await_late_signal() {
+    local PATH=$_dp_path pause=''
+    ((SECONDS - _dp_step_began >= _dp_long_step)) && pause=$_dp_late_by
+    [[ $_dp_continued ]] && ((SECONDS - _dp_continued <= 2)) && pause=2
+    ((_dp_code > 128)) && [[ "TERM $_dp_warnings " == *"$(kill -l "$_dp_code" 2>/dev/null || echo none) "* ]] && pause=2
+    _dp_continued=''
+    [[ -z $pause ]] || { sleep "$pause" || _dp_is_stopping || sleep "$pause"; } 2>/dev/null
 }
 
 # The task's shell dies of the signal at once, while the program that it started may still be saving its work.

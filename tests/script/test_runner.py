@@ -164,3 +164,9 @@ def test_any_value_arrives_unchanged_once_its_dollars_are_escaped(text):
 def test_a_locale_with_a_decimal_comma_does_not_hide_when_a_task_ran(lab):
     lab.run(lab.tasks(1), {"prepend_script": ["unset EPOCHREALTIME", "EPOCHREALTIME=1700000000,25"]})
     assert lab.state.listed[0].attempt[:2] == (1700000000.25, 1700000000.25)
+
+
+def test_a_set_up_may_turn_on_keyword_arguments(lab):
+    lab.run([lab.task("t")], {"prepend_script": ["set -k"]}, clean=False)
+    (log,) = lab.remote.glob("*/work.*/t/log")
+    assert (lab.read("t/out"), log.read_text()) == ("t", "")

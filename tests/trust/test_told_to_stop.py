@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from dispatcher import TasksFailedError
+from dispatcher import Task, TasksFailedError
 from tests.backends import schedulers
 from tests.support.waiting import until
 from tests.trust.habits import NO_RETRY, everywhere, leave_running
@@ -171,6 +171,44 @@ def test_a_helper_that_is_left_running_is_ended_and_its_task_is_named(lab, caplo
     until(lambda: is_gone(lab))
 
 
+def test_a_step_whose_background_work_was_killed_runs_again(lab):
+    once = f"[ -e {lab.shared}/tried ] || {{ touch {lab.shared}/tried; exit 1; }}"
+    writer = f"{lab.note('first')}; (echo half >out; {lab.gate()}; echo whole >out) &"
+    reader = f"{once}; touch {lab.shared}/go; timeout 20 sh -c 'until grep -q whole out; do sleep 0.1; done'; true"
+    lab.run([Task([writer, reader], "t", [], ["out"])])
+    assert (lab.read("t/out"), lab.ran()) == ("whole\n", {"first": 2})
+
+
+def test_a_step_whose_background_work_ended_by_itself_is_kept(lab):
+    once = f"[ -e {lab.shared}/tried ] || {{ touch {lab.shared}/tried; exit 1; }}"
+    writer = f"{lab.note('first')}; ({lab.gate()}; echo whole >out) &"
+    lab.run([Task([writer, f"touch {lab.shared}/go; until [ -s out ]; do sleep 0.1; done; {once}"], "t", [], ["out"])])
+    assert (lab.read("t/out"), lab.ran()) == ("whole\n", {"first": 1})
+
+
+@pytest.mark.parametrize(
+    ("first_attempt", "set_up"),
+    [
+        ("kill -CONT $PPID; (sleep 0.3; kill -USR1 $PPID) &", []),
+        ("sleep 1.1; (sleep 0.3; kill -USR1 $PPID) &", ["_dp_long_step=1 _dp_late_by=3"]),
+    ],
+    ids=["after SIGCONT", "after a long step"],
+)
+def test_a_task_that_ends_just_before_its_slot_is_signalled_has_not_finished(lab, first_attempt, set_up):
+    lab.write("t/first", f"echo half >out; exec 195>&-; set -m; {first_attempt}")
+    task = Task("bash first", "t", ["first"], ["out"])
+    with pytest.raises(TasksFailedError, match="time limit"):
+        lab.run([task], {"prepend_script": set_up}, NO_RETRY)
+    assert not (lab.work / "t/out").exists()
+
+
+def test_background_work_that_ends_because_the_job_is_stopped_is_no_success(lab):
+    lab.write("t/first", "echo half >out; (sleep 0.1; kill -USR1 $PPID) &")
+    with pytest.raises(TasksFailedError, match="time limit"):
+        lab.run([Task("bash first", "t", ["first"], ["out"])], machine=NO_RETRY)
+    assert not (lab.work / "t/out").exists()
+
+
 def test_a_tee_that_ends_with_its_task_is_no_background_work(lab, caplog):
     lab.run([lab.task("t", command="exec > >(tee out); cat in")], machine=NO_RETRY)
     assert (lab.read("t/out"), "background" in caplog.text) == ("t", False)
@@ -183,3 +221,11 @@ def test_a_cancelled_job_whose_task_ignores_the_signal_leaves_no_temporary_folde
     assert os.listdir(lab.root / "tmp")
     lab.cli("cancel", lab.work)
     until(lambda: not os.listdir(lab.root / "tmp"))
+
+
+@pytest.mark.parametrize("pool", [False, True])
+def test_a_job_that_is_only_continued_goes_on(lab, pool):
+    slots = "read -r -a slots <$_dp_tmp/slots"
+    tasks = lab.tasks(5, f"{slots}; kill -CONT ${{slots[*]}}")
+    lab.run(tasks, {"group_size": 0, "para_deg": 2, "pool": pool, "max_jobs": 1}, NO_RETRY)
+    assert (lab.ran(), len(lab.state.jobs)) == ({f"t{i}": 1 for i in range(5)}, 1)

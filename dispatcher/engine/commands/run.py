@@ -24,7 +24,7 @@ from dispatcher.engine.rules import lifecycle
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.rules.room import our_jobs
 from dispatcher.engine.session import Session
-from dispatcher.errors import CancelledError, ChangeError, ConfigError, MissingFileError
+from dispatcher.errors import CancelledError, ChangeError, ConfigError, FileError, MissingFileError
 from dispatcher.model import Cause
 from dispatcher.record import entries, summary
 from dispatcher.record.state import JobState
@@ -101,6 +101,13 @@ def driving(session: Session, display: Display | None = None) -> Iterator[Driver
     driver = Driver(session, display)
     try:
         yield driver
+    except FileError as error:
+        if not session.record.writable or session.record.path.parent.exists():
+            raise
+        raise FileError(
+            f"{session.record.path.parent} was removed during the run. Jobs are left as they are; "
+            "run it again to rebuild the record from the remote files"
+        ) from error
     finally:
         driver.close()
         summary.save(session.record)

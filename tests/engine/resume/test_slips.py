@@ -1,6 +1,7 @@
 """Everyday slips, which must be refused, named or survived."""
 
 import json
+import shutil
 import threading
 
 import pytest
@@ -168,3 +169,14 @@ def test_a_starter_must_be_filled_in_and_all_of_a_tasks_mistakes_are_named(lab):
     said = lab.cli("run", "bad.json", status=2).stderr
     assert "forward_files" in said
     assert "outlog" in said
+
+
+def test_a_record_that_is_removed_under_its_driver_is_named_and_then_rebuilt(lab):
+    tasks = [lab.task("t", lab.gate())]
+    driver = lab.drive(lab.file(tasks))
+    lab.wait_for("t")
+    shutil.rmtree(lab.work / ".dispatcher")
+    lab.open()
+    assert "was removed during the run" in driver.communicate()[0]
+    lab.run(tasks)
+    assert (lab.read("t/out"), lab.ran()) == ("t", {"t": 1})
