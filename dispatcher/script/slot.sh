@@ -37,8 +37,8 @@ _dp_run_slot() {
             [[ $_dp_stopped == 1 || -e $_dp_tmp/stop ]] && kill -TERM -- "-$_dp_pid"
             wait "$_dp_pid"
             _dp_code=$?
-            [[ $_dp_code$_dp_stopped$_dp_steps_are_watched$_dp_continued$SECONDS != "000$_dp_step_began" ||
-                -e $_dp_tmp/why.$_dp_tag || -e $_dp_tmp/stop ]] && _dp_judge_step
+            [[ $_dp_code$_dp_stopped$_dp_steps_are_watched$SECONDS != "000$_dp_step_began" ||
+                -e $_dp_tmp/why.$_dp_tag || -e $_dp_tmp/stop || -e $_dp_tmp/continued ]] && _dp_judge_step
             if kill -0 -- "-$_dp_pid" 2>/dev/null || { ((_dp_is_tethered)) && ! read -r -t 0 -u 194; }; then
                 _dp_left="$_dp_left $_dp_pid"
             fi

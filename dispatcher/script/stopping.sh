@@ -5,7 +5,7 @@
 
 # Schedulers send these ahead of a job's end, so that programs can save their work.
 _dp_warnings='USR1 USR2 XCPU INT'
-_dp_long_step=10 _dp_late_by=0.2 _dp_continued=''  # See _dp_await_late_signal.
+_dp_long_step=10 _dp_late_by=0.2  # See _dp_await_late_signal.
 
 # The runner's own folder. Its name is hidden from a task's `rm -rf $TMPDIR/*`, and it keeps some room in reserve.
 _dp_make_tmp() {
@@ -82,7 +82,6 @@ _dp_trap_in_slot() {
     trap '_dp_stopped=1; _dp_set_stop term' TERM
     # shellcheck disable=SC2086
     [[ -z $_dp_warnings ]] || trap '_dp_stopped=1; _dp_set_stop warned' $_dp_warnings
-    trap '_dp_continued=$SECONDS' CONT  # See _dp_await_late_signal.
     trap '_dp_note "slot.$_dp_slot" "${_dp_pid:-0} $_dp_i $_dp_tag"' WINCH  # See _dp_restore_tmp.
 }
 
@@ -114,9 +113,8 @@ _dp_judge_step() {
 _dp_await_late_signal() {
     local PATH=$_dp_path pause=''
     ((SECONDS - _dp_step_began >= _dp_long_step)) && pause=$_dp_late_by
-    [[ $_dp_continued ]] && ((SECONDS - _dp_continued <= 2)) && pause=2
+    [[ -e $_dp_tmp/continued ]] && pause=2
     ((_dp_code > 128)) && [[ "TERM $_dp_warnings " == *"$(kill -l "$_dp_code" 2>/dev/null || echo none) "* ]] && pause=2
-    _dp_continued=''
     [[ -z $pause ]] || { sleep "$pause" || _dp_is_stopping || sleep "$pause"; } 2>/dev/null
 }
 

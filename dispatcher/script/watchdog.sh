@@ -13,10 +13,13 @@ _dp_watchdog() {
     local word step orders=0 beat=0 alive=30 stopping='' awake=$SECONDS clock=$SECONDS running=0
     trap '' TERM HUP USR1 USR2 XCPU INT
     trap - EXIT
+    # See _dp_await_late_signal. In a slot, a trap could make `wait` lose a task's exit code.
+    trap ': 2>/dev/null >"$_dp_tmp/continued"; _dp_looks_until_forgotten=3' CONT
     until read -r -t 1 -u 193 word && [[ $word == bye ]]; do
         # `clock` cannot go back, as SECONDS can. `running` leaves out the time in which the job was suspended.
         step=$((SECONDS < awake ? 1 : SECONDS - awake)) awake=$SECONDS
         clock=$((clock + step)) running=$((running + (step > 3 ? 1 : step)))
+        ((_dp_looks_until_forgotten && !--_dp_looks_until_forgotten)) && rm -f "$_dp_tmp/continued"
         [[ $word == steps ]] && _dp_listen_to_steps
         if ! _dp_main_is_alive; then
             _dp_stop killed

@@ -36,6 +36,8 @@ note("ready")
 while os.path.exists(ledger):
     time.sleep(0.1)
 """
+# Every process of the task's own job, as a scheduler would.
+CONTINUE = "kill -CONT $(pgrep -s 0) 2>/dev/null"
 
 
 def saving_task(lab, code=0, launcher=""):
@@ -189,7 +191,7 @@ def test_a_step_whose_background_work_ended_by_itself_is_kept(lab):
 @pytest.mark.parametrize(
     ("first_attempt", "set_up"),
     [
-        ("kill -CONT $PPID; (sleep 0.3; kill -USR1 $PPID) &", []),
+        (f"{CONTINUE}; sleep 0.5; (sleep 0.3; kill -USR1 $PPID) &", []),
         ("sleep 1.1; (sleep 0.3; kill -USR1 $PPID) &", ["_dp_long_step=1 _dp_late_by=3"]),
     ],
     ids=["after SIGCONT", "after a long step"],
@@ -225,7 +227,6 @@ def test_a_cancelled_job_whose_task_ignores_the_signal_leaves_no_temporary_folde
 
 @pytest.mark.parametrize("pool", [False, True])
 def test_a_job_that_is_only_continued_goes_on(lab, pool):
-    slots = "read -r -a slots <$_dp_tmp/slots"
-    tasks = lab.tasks(5, f"{slots}; kill -CONT ${{slots[*]}}")
+    tasks = lab.tasks(5, CONTINUE)
     lab.run(tasks, {"group_size": 0, "para_deg": 2, "pool": pool, "max_jobs": 1}, NO_RETRY)
     assert (lab.ran(), len(lab.state.jobs)) == ({f"t{i}": 1 for i in range(5)}, 1)
