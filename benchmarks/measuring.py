@@ -131,10 +131,10 @@ class Workload:
         return timing
 
     def compare(self, commands, repeats):
-        """The median seconds of each command. They take turns; one that takes over 20 s runs once."""
+        """The median seconds of each command. They take turns; one that takes over 15 s runs once."""
         times = {name: [] for name in commands}
         for _ in range(repeats):
             for name, command in commands.items():
-                if not times[name] or times[name][0] < 20:
+                if not times[name] or times[name][0] < 15:
                     times[name].append(self.once(command).seconds)
         return {name: statistics.median(each) for name, each in times.items()}
