@@ -4,6 +4,7 @@ import filecmp
 import functools
 import json
 import os
+import random
 import re
 import statistics
 import subprocess
@@ -126,7 +127,9 @@ class Workload:
     def once(self, command, parent=None):
         with cluster.scratch(parent) as folder:
             self.write(folder)
-            timing = timed(command, folder, SETTLE if self.count >= 1000 else 0)
+            # Slurm starts jobs once a second, and no contender is to meet the same moment of that every time.
+            out_of_step = random.random() if self.batch_type == "Slurm" else 0
+            timing = timed(command, folder, SETTLE if self.count >= 1000 else out_of_step)
             self.check(folder)
         return timing
 

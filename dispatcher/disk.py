@@ -17,6 +17,7 @@ from dispatcher.errors import DispatcherError, FileError, TryLaterError
 from dispatcher.model import fingerprint
 
 _READ_SIZE = 64 << 10
+_SYNC_FILE_RANGE_WRITE = 2
 _FEW_FILES = 32  # With more, syncing the whole disk is quicker than syncing each.
 _NAMES_AT_ONCE = 5000
 _MOUNT_IS_AWAY = (errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN)
@@ -179,6 +180,13 @@ def _sync_disks(work_dir: Path, folders: Iterable[str], synced: set[int]) -> boo
                         return False
                 synced.add(device)
     return True
+
+
+def begin_writing_out(descriptor: int) -> None:
+    """So that a later sync has less to wait for."""
+    write_out = getattr(ctypes.CDLL(None), "sync_file_range", None) if sys.platform == "linux" else None
+    if write_out:
+        write_out(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
 
 def sync_if_possible(path: Path) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from dispatcher import paths
-from dispatcher.disk import create_anew, digest_of, disk_error, reflink, stamp_of, write_all
+from dispatcher.disk import begin_writing_out, create_anew, digest_of, disk_error, reflink, stamp_of, write_all
 from dispatcher.errors import ConfigError, DispatcherError, FileError, RemoteError, UnknownOutcomeError
 from dispatcher.model import RECORD_FOLDER, Input, Parcel
 
@@ -306,6 +306,8 @@ class Inbox:
         try:
             try:
                 size = fill(descriptor)
+                if size >= LARGE:
+                    begin_writing_out(descriptor)
             except BaseException:
                 os.close(descriptor)
                 raise
