@@ -16,7 +16,7 @@ from typing import NamedTuple
 from benchmarks import cluster
 
 DISPATCHER = [sys.executable, "-m", "dispatcher"]
-RELEASE = "212455c"
+RELEASE = "3b60793"
 PEERS = cluster.ROOT / ".bench"
 # HyperQueue's server listens on every interface, so these two run where there is only loopback.
 LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]

@@ -45,6 +45,15 @@ def many(arguments):
     race(workload, arguments, 1.5, others, 1.15)
 
 
+def logs(arguments):
+    """The same 5,000 tasks when each prints a line, beside the release, which deletes the logs"""
+    workload = Workload(5000, {"group_size": 2500}, commands=["cat in > out; echo done"])
+    times = workload.compare({name: workload.command(name) for name in ("dispatcher", "release")}, arguments.repeats)
+    for name, seconds in times.items():
+        figure(name, seconds, "s")
+    figure("times the release's", times["dispatcher"] / times["release"], "x", most=1.15)
+
+
 def slurm(arguments):
     """60 one-task jobs on Slurm, over SSH with a 40 ms round trip; the reference is one local array job"""
     array = "sbatch -a 0-59 -o /dev/null --wrap 'cd work/t$SLURM_ARRAY_TASK_ID && cat in > out && echo >>../../ended'"
@@ -129,7 +138,19 @@ def memory(arguments):
 def main():
     known = {
         each.__name__: each
-        for each in (one, many, slurm, uneven, transfer, prompt, idle, memory, *growth.WORKLOADS, *pools.WORKLOADS)
+        for each in (
+            one,
+            many,
+            logs,
+            slurm,
+            uneven,
+            transfer,
+            prompt,
+            idle,
+            memory,
+            *growth.WORKLOADS,
+            *pools.WORKLOADS,
+        )
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; by default all")

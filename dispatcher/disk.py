@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import os
 import struct
+import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -34,6 +35,11 @@ def disk_error(error: OSError, where: object) -> DispatcherError:
         return TryLaterError(f"{error.filename or where}: {error.strerror}")
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return FileError(f"the disk that holds {where} is full ({error.strerror}): make room and run it again")
+    if error.errno == errno.ENAMETOOLONG:
+        limits = (
+            f"{os.pathconf('/', 'PC_NAME_MAX')} bytes for a name, and {os.pathconf('/', 'PC_PATH_MAX'):,} for a path"
+        )
+        return FileError(f"{str(error.filename or where)[:150]}...: {error.strerror}; the limits are {limits}")
     return FileError(f"{error.filename or where}: {error.strerror or error}")
 
 
@@ -61,6 +67,30 @@ def create_anew(path: str, mode: int) -> int:
     except FileExistsError:
         os.unlink(path)
         return os.open(path, flags, mode)
+
+
+def make_folders(path: str | Path, mode: int = 0o777) -> None:
+    """As `os.makedirs`, which recurses, and so fails at about a thousand levels."""
+    missing = itertools.takewhile(lambda folder: not folder.is_dir(), itertools.chain([Path(path)], Path(path).parents))
+    for folder in reversed(list(missing)):
+        folder.mkdir(mode if folder == Path(path) else 0o777, exist_ok=True)
+
+
+def files_below(folder: str | Path) -> Iterator[os.DirEntry[str]]:
+    """All but the folders, following no link."""
+    ahead = [os.fspath(folder)]
+    while ahead:
+        with contextlib.suppress(OSError), os.scandir(ahead.pop()) as found:
+            for each in found:
+                if each.is_dir(follow_symlinks=False):
+                    ahead.append(each.path)
+                else:
+                    yield each
+
+
+def remove_tree(path: str | Path) -> None:
+    """What there is of it. `shutil.rmtree` recurses too."""
+    subprocess.run(["rm", "-rf", "--", path], capture_output=True, check=False)
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from dispatcher import log, paths
 from dispatcher.config.loadable import File
 from dispatcher.engine.commands import control, logs, run, signals, steer
+from dispatcher.engine.files import superseded
 from dispatcher.engine.request import Request
 from dispatcher.errors import ConfigError
 from dispatcher.machines.base import Machine
@@ -21,6 +24,7 @@ from dispatcher.record.orders import Deed, Order
 from dispatcher.record.record import NoRecordError, Record, paths_in
 from dispatcher.record.state import State
 from dispatcher.record.values import Ending, Phase
+from dispatcher.task import patterns_of
 from dispatcher.views import notebook, notify, progress, usage, wording
 
 
@@ -103,6 +107,8 @@ class JobRecord:
             "driver": holder,
             "damage": self._record.damage and str(self._record.damage),
             **brief,
+            "leftovers": [lot for lot in brief["leftovers"] if lot["until"] > time.time()],
+            "superseded": superseded.amount_in(self._record),
             "state": "running" if holder else brief["state"],
         }
         tasks = [TaskResult(**task) for task in brief.get("tasks", ())[: notebook.MOST_ROWS]]
@@ -230,12 +236,19 @@ class JobRecord:
             run.refresh(driver)
             return steer.copy_partial(driver, Names(driver.state).task(_as_name(name)))
 
+    def fetch_files(self, name: File | int, files: Iterable[File] | File) -> list[Path]:
+        """Bring files that a task made and did not declare into its folder, and return where they are."""
+        if not (patterns := patterns_of(files, "files")):
+            raise ConfigError("name at least one file")
+        with control.attached(self._copy(), self.machine, lock=False) as driver:
+            return steer.fetch_files(driver, Names(driver.state).task(_as_name(name)), patterns)
+
     def fetch(self) -> int:
         """Bring finished results home now, and return their number."""
         return control.fetch(self._copy(), self.machine)
 
     def clean(self, *, force: bool = False) -> None:
-        """Remove the remote files. Unless forced, refuses while jobs live or results are not home."""
+        """Remove the remote files, leftovers too. Unless forced, refuses while jobs live or results are not home."""
         control.clean(self._copy(), self.machine, force)
 
     def __repr__(self) -> str:
@@ -257,9 +270,10 @@ def _as_name(name: File | int) -> str | int:
     return name if isinstance(name, int) else str(name)
 
 
-def _folders_from(folder: Path) -> Iterator[Path]:
-    for parent, children, _ in os.walk(folder):
-        if RECORD_FOLDER in children:
-            children.remove(RECORD_FOLDER)
-        children.sort()
-        yield Path(parent)
+def _folders_from(top: Path) -> Iterator[Path]:
+    ahead = [top]
+    while ahead:
+        yield (folder := ahead.pop())
+        with contextlib.suppress(OSError), os.scandir(folder) as found:
+            names = [each.name for each in found if each.is_dir(follow_symlinks=False) and each.name != RECORD_FOLDER]
+            ahead += [folder / name for name in sorted(names, reverse=True)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from pathlib import Path
@@ -23,6 +23,16 @@ def fingerprint(value: object, length: int = 20) -> str:
     return hashlib.sha256(_compact(value).encode()).hexdigest()[:length]
 
 
+def fingerprints_so_far(values: Iterable[object], length: int) -> Iterator[str]:
+    """The `fingerprint` of the list of the first value, of the first two, and so on, reading each once."""
+    begun, separator = hashlib.sha256(), "["
+    for value in values:
+        begun.update((separator + _compact(value)).encode())
+        whole, separator = begun.copy(), ","
+        whole.update(b"]")
+        yield whole.hexdigest()[:length]
+
+
 class Cause(str, Enum):
     """Why a task or a job ended without success."""
 
@@ -35,6 +45,7 @@ class Cause(str, Enum):
     LOST_INPUT = "lost input"
     TASK_TIMEOUT = "task timeout"
     SETUP = "set-up failed"
+    APPEND = "append_script failed"
     TIME_LIMIT = "time limit"
     OUT_OF_MEMORY = "out of memory"
     PREEMPTED = "preempted"
@@ -78,6 +89,7 @@ class Input(NamedTuple):
     size: int
     stamp: int  # Changes when the file does; 0 if the file was too fresh for that to be trusted.
     executable: bool
+    mtime: int = 0  # Its copies have this too, until a task writes to them.
 
 
 class Needs(NamedTuple):
@@ -166,6 +178,7 @@ class Want(NamedTuple):
     exclusive: bool = False  # Nothing will write to these remote files again.
     is_checkpoint: bool = False
     limit: int = 0  # If set, `peek` may stop after this many bytes, and is then asked for the rest.
+    logs: tuple[str, ...] = ()  # Names, not patterns, of files that go to the inbox's `logs` and not to the work dir.
 
 
 class Member(NamedTuple):

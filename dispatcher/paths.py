@@ -5,8 +5,8 @@ Listings hold `/`-separated relative names; a folder's name ends in `/`.
 
 from __future__ import annotations
 
+import errno
 import fnmatch
-import glob
 import os
 import re
 import stat
@@ -19,6 +19,9 @@ from dispatcher.model import RECORD_FOLDER
 
 _MAGIC = re.compile(r"[*?\[]")
 _PLAIN = re.compile(r"\w[\w.+-]*(?:/\w[\w.+-]*)*")  # Most paths, which are canonical as they are.
+_DOUBLE_STARS = re.compile(r"(?<![^/])\*\*(?:/\*\*)+(?![^/])")
+_LONGEST_PATH = 1024  # On any system, a shorter one can be looked up.
+_Trail = tuple[tuple[int, int], ...]  # The device and inode of the folders that a walk has come through.
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 FACADE_LOG = "dpdispatcher.log"
@@ -125,30 +128,86 @@ def select(pattern: str, names: Iterable[str]) -> list[str]:
     literal = [name for name in names if name == pattern or name.startswith(below)]
     if literal or not is_glob(pattern):
         return literal
-    wanted = ["*"] if set(pattern.split("/")) == {"**"} else pattern.split("/")
+    wanted = _parts_of(pattern)
     return [name for name in names if _matches(wanted, name.split("/"))]
+
+
+def simplified(pattern: str) -> str:
+    """With the same meaning: `**/**` is `**`."""
+    return _DOUBLE_STARS.sub("**", pattern)
+
+
+def _parts_of(pattern: str) -> list[str]:
+    parts = simplified(pattern).split("/")
+    return ["*"] if parts == ["**"] else parts
 
 
 def _matches(wanted: Sequence[str], parts: Sequence[str]) -> bool:
     """Whether a path, or a folder above it, matches as in `glob`. A folder's last part is empty."""
-    if not wanted:
-        return True
-    if not parts:
-        return False
-    hidden = parts[0].startswith(".")
-    if wanted[0] == "**":
-        return _matches(wanted[1:], parts) or (not hidden and _matches(wanted, parts[1:]))
-    if not parts[0] or (hidden and not wanted[0].startswith(".")):
-        return False
-    return fnmatch.fnmatchcase(parts[0], wanted[0]) and _matches(wanted[1:], parts[1:])
+    if wanted[-1] == "**":  # All that is in a folder.
+        wanted, parts = wanted[:-1], parts[:-1]
+    places = _past_double_stars(wanted, {0})
+    for part in parts:
+        places = _advance(wanted, places, part)
+        if len(wanted) in places:
+            return True
+    return False
+
+
+def _advance(wanted: Sequence[str], places: Iterable[int], name: str) -> set[int]:
+    """The places in a pattern that a path has reached after one more name. To follow all at once takes linear time."""
+    found, hidden = set(), name.startswith(".")
+    for place in places if name else ():
+        if place == len(wanted) or (hidden and not wanted[place].startswith(".")):
+            continue
+        if wanted[place] == "**":
+            found.add(place)
+        elif fnmatch.fnmatchcase(name, wanted[place]):
+            found.add(place + 1)
+    return _past_double_stars(wanted, found)
+
+
+def _past_double_stars(wanted: Sequence[str], places: set[int]) -> set[int]:
+    """`**` may stand for nothing."""
+    return places | {place + 1 for place in places if place < len(wanted) and wanted[place] == "**"}
 
 
 def covers(patterns: Iterable[str], name: str) -> bool:
     return any(select(pattern, [name]) for pattern in patterns)
 
 
-def glob_in(base: str, pattern: str) -> Iterable[str]:
-    return glob.glob(pattern, root_dir=base, recursive=True)
+def glob_in(base: str, pattern: str) -> Iterator[str]:
+    """As `glob`, which recurses, takes exponential time over several `**`, and goes round in circles of links."""
+    wanted = simplified(pattern).split("/")
+    ahead = [(".", _past_double_stars(wanted, {0}), _Trail())]
+    while ahead:
+        folder, places, trail = ahead.pop()
+        is_below = any(place < len(wanted) and wanted[place] == "**" for place in places)
+        try:
+            node = _node_of(os.stat(f"{base}/{folder}"))
+            if is_below and node in trail:
+                continue
+            parts = {wanted[place] for place in places if place < len(wanted)}
+            names = os.listdir(f"{base}/{folder}") if any(map(is_glob, parts)) else parts
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                raise
+            continue
+        for name in names:
+            reached, path = _advance(wanted, places, name), join(folder, name)
+            only_a_folder = wanted[-1] == "**" and len(wanted) - 1 not in places
+            if len(wanted) in reached and (os.path.isdir if only_a_folder else os.path.lexists)(f"{base}/{path}"):
+                yield path
+            if reached - {len(wanted)} and _may_be_a_folder(f"{base}/{path}"):
+                ahead.append((path, reached, (*trail, node) if is_below else trail))
+
+
+def _may_be_a_folder(path: str) -> bool:
+    return os.path.isdir(path) or len(os.fsencode(path)) >= _LONGEST_PATH
+
+
+def _node_of(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
 
 
 def expand(
@@ -166,8 +225,12 @@ def expand(
     except (FileNotFoundError, NotADirectoryError):
         matches = globber(base, pattern) if is_glob(pattern) else []
         found = list(_existing(base, sorted(each for each in matches if not any(map(_is_ours, each.split("/"))))))
+    walked = set()
     for name, status in found:
-        yield from _walk(base, name, status, skip, ())
+        for each in _walk(base, name, status, skip) if f"{name}/" not in walked else ():
+            if each[0].endswith("/"):
+                walked.add(each[0])
+            yield each
 
 
 def absent(base: str, patterns: Iterable[str]) -> list[str]:
@@ -177,28 +240,27 @@ def absent(base: str, patterns: Iterable[str]) -> list[str]:
 
 def _existing(base: str, names: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
     for name in names:
-        if os.path.exists(f"{base}/{name}"):  # A link that leads nowhere has no content to move.
-            yield name.rstrip("/"), os.stat(f"{base}/{name}")
+        try:
+            yield name, os.stat(f"{base}/{name}")
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):  # Such a link has no content to move.
+                raise
 
 
 def _walk(
-    base: str,
-    name: str,
-    status: os.stat_result,
-    skip: Container[tuple[int, int]],
-    above: tuple[tuple[int, int], ...],
+    base: str, top: str, top_status: os.stat_result, skip: Container[tuple[int, int]]
 ) -> Iterator[tuple[str, os.stat_result]]:
-    if stat.S_ISREG(status.st_mode):
-        yield name, status
-        return
-    node = (status.st_dev, status.st_ino)
-    if not stat.S_ISDIR(status.st_mode) or node in skip or node in above:
-        return
-    if name != ".":
-        yield name + "/", status
-    children = sorted(join(name, each) for each in os.listdir(f"{base}/{name}") if not _is_ours(each))
-    for child, child_status in _existing(base, children):
-        yield from _walk(base, child, child_status, skip, (*above, node))
+    ahead = [(top, top_status, _Trail())]
+    while ahead:
+        name, status, trail = ahead.pop()
+        if stat.S_ISREG(status.st_mode):
+            yield name, status
+        elif stat.S_ISDIR(status.st_mode) and (node := _node_of(status)) not in skip and node not in trail:
+            if name != ".":
+                yield name + "/", status
+            children = sorted(join(name, each) for each in os.listdir(f"{base}/{name}") if not _is_ours(each))
+            below = (*trail, node)
+            ahead += [(*child, below) for child in _existing(base, reversed(children))]
 
 
 def shared_folders(folders: Iterable[str]) -> set[str]:

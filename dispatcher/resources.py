@@ -10,7 +10,17 @@ from dargs import Argument, Variant
 
 from dispatcher import plugins
 from dispatcher.config import legacy, schema, units
-from dispatcher.config.checking import Checker, Option, ShellText, plain, require_plain, suggestion, with_quoted_paths
+from dispatcher.config.checking import (
+    Checker,
+    Option,
+    ShellText,
+    misspells_a_vital_key,
+    plain,
+    require_plain,
+    suggestion,
+    with_quoted_paths,
+)
+from dispatcher.config.defaults import OURS, Defaults
 from dispatcher.config.loadable import File, Loadable, without_comments
 from dispatcher.model import fingerprint
 
@@ -115,7 +125,7 @@ class Resources(Loadable):
             "warn_signal": getattr(warn_signal, "name", warn_signal),  # It may be one of `signal.Signals`.
             "kwargs": {**(kwargs.pop("kwargs", None) or {}), **kwargs},
         }
-        checker = Checker()
+        checker = Checker(defaults=self._defaults)
         values = _check(given, checker, "resources")
         checker.finish()
         self._has_no_group_size = values["group_size"] is None
@@ -234,17 +244,20 @@ def _as_variable(value: object) -> object:
     return value if value is None or isinstance(value, (str, int, float)) else str(value)
 
 
-def checked_for(resources: Resources, options: Sequence[Argument], quiet: bool = False) -> Resources:
+def checked_for(
+    resources: Resources, options: Sequence[Argument], quiet: bool = False, defaults: Defaults = OURS
+) -> Resources:
     """A checked copy whose `kwargs` hold every option of one machine type.
 
-    Other keys stay, for header templates; one that looks like a slip gets a warning.
+    Other keys stay, for header templates; without a template, each gets a warning, or is a slip.
     """
     result = Resources.deserialize(resources.serialize())
-    checker = Checker()
-    known = [name for field in (*options, *_fields()) for name in (field.name, *field.alias)]
+    checker = Checker(defaults=defaults)
+    known = {name: field for field in (*options, *_fields()) for name in (field.name, *field.alias)}
     for key in result.kwargs:
         if not quiet and key not in known and not result.strategy["customized_script_header_template_file"]:
-            checker.warn(f"resources.kwargs.{key}", f"this machine has no such option{suggestion(key, known)}")
+            say = checker.slip if misspells_a_vital_key(key, known) else checker.warn
+            say(f"resources.kwargs.{key}", f"this machine has no such option{suggestion(key, known)}")
     result.kwargs.update(checker.mapping(options, result.kwargs, "resources.kwargs", foreign=result.kwargs))
     checker.finish()
     require_plain(result.kwargs, "resources.kwargs")

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dispatcher import log, paths
 from dispatcher.bulk import in_bulk
 from dispatcher.config import reading, schema
+from dispatcher.config.defaults import OURS
 from dispatcher.config.loadable import File
 from dispatcher.engine.commands import run, signals
 from dispatcher.engine.intake import checked_tasks, validate_on_machine
@@ -48,7 +50,8 @@ _PRECEDENCE = [JobStatus[name] for name in ("running", "waiting", "failed", "ter
 class Submission:
     """Without a machine, tasks run in place on this one; without resources, each is a job of its own."""
 
-    _default_stale_outputs = "move"
+    _defaults = OURS
+    _is_running = False
     name: str | None = None
 
     def __init__(
@@ -81,14 +84,28 @@ class Submission:
         self.stale_outputs = stale_outputs
 
     def register_task(self, task: Task) -> None:
-        self.belonging_tasks.append(task)
+        self.register_task_list([task])
 
     def register_task_list(self, task_list: Iterable[Task]) -> None:
+        self._require_at_rest("add tasks")
         self.belonging_tasks.extend(task_list)
 
     def bind_machine(self, machine: Machine) -> Submission:
+        self._require_at_rest("bind another machine")
         self.machine = machine
         return self
+
+    def _require_at_rest(self, deed: str) -> None:
+        if self._is_running:
+            raise ConfigError(f"cannot {deed} while the submission runs: do it afterwards, and run it again")
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        was_running, self._is_running = self._is_running, True
+        try:
+            yield
+        finally:
+            self._is_running = was_running
 
     def run_submission(
         self,
@@ -117,13 +134,14 @@ class Submission:
             rerun=rerun,
             on_change=on_change,
             on_task_done=on_task_done,
-            stale_outputs=stale_outputs or self.stale_outputs or self._default_stale_outputs,
+            stale_outputs=stale_outputs or self.stale_outputs or self._defaults.stale_outputs,
         )
         if once and not options.rerun and self._has_completed():
             return self.serialize()
         with in_bulk():
             request = self._request(options)
         with (
+            self._running(),
             notify.of_errors(request.work_dir, request.name),
             signals.leaving_politely(request.work_dir),
             progress.display() as display,
@@ -133,6 +151,8 @@ class Submission:
                 conclusion = run.carry_out(driver)
             finally:
                 self._reflect(driver.state)
+        if (added := len(self.belonging_tasks) - len(request.specs)) > 0:
+            raise ConfigError(f"{log.count(added, 'task')} joined the submission while it ran: run it again for those")
         table = _table_of(driver.state)
         driver.state.dissolve()  # Its memory is free for what `serialize` builds.
         request.specs.clear()
@@ -247,10 +267,10 @@ class Submission:
         """From a submission file in JSON or YAML, or from what `serialize` gave."""
         from dispatcher.loading import submission_file
 
-        data = reading.read(json_file_name)
+        data = reading.read(json_file_name, defaults=cls._defaults)
         if isinstance(data, dict) and "belonging_jobs" in data:
             return cls.deserialize(data)
-        return cls(**submission_file.arguments(data, os.fspath(json_file_name)))
+        return cls(**submission_file.arguments(data, os.fspath(json_file_name), defaults=cls._defaults))
 
     def __getitem__(self, key: str) -> Any:
         return self.serialize()[key]
@@ -300,8 +320,8 @@ class Submission:
             raise ConfigError("the submission has no tasks")
         if len(self.belonging_tasks) > schema.MAX_TASKS:
             raise ConfigError(f"the submission has more than the limit of {schema.MAX_TASKS:,} tasks")
-        resources = resources_for(self.machine, self.resources)
-        specs, profiles = checked_tasks(self.belonging_tasks, resources, self.machine)
+        resources = resources_for(self.machine, self.resources, self._defaults)
+        specs, profiles = checked_tasks(self.belonging_tasks, resources, self.machine, self._defaults)
         request = Request(
             self._work_dir(),
             self.machine,

@@ -155,7 +155,7 @@ class Task(Loadable):
     @classmethod
     def _build(cls, data: object, checker: Checker, path: str) -> Task | None:
         before = len(checker.problems)
-        values = checker.mapping(_fields(), data, path)
+        values = checker.mapping(_fields(), data, path, closed=True)
         if len(checker.problems) > before:
             return None
         task = cls(**values)

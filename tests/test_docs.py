@@ -9,7 +9,7 @@ import dispatcher
 from dispatcher.cli.commands import cli
 from tests.support.manual import BLOCK, ROOT, Reader
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # The how-tos need services, and have tests of their own.
 RUNNABLE = [page for page in PAGES if page.parent.name != "how-to" and BLOCK.search(page.read_text())]
 

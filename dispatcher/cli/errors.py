@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections import Counter
 from typing import Any
 
 import click
@@ -24,6 +25,16 @@ _STATUSES = {
 
 
 class Guarded(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            _refuse_repeats(
+                command, click.Context(command, ctx, name, resilient_parsing=True, **command.context_settings), rest
+            )
+        return name, command, rest
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             result = super().invoke(ctx)
@@ -40,3 +51,12 @@ class Guarded(click.Group):
                 print(f"dispatcher: error: {log.printable(str(error))}", file=sys.stderr)
             sys.exit(next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), FAILED))
         return result
+
+
+def _refuse_repeats(command: click.Command, context: click.Context, words: list[str]) -> None:
+    """Of an option that is given twice, click would take the last without a word."""
+    _, _, given = command.make_parser(context).parse_args(list(words))
+    for option, times in Counter(given).items():
+        if times > 1 and isinstance(option, click.Option) and (option.secondary_opts or not option.is_flag):
+            names = " or ".join([option.opts[-1], *option.secondary_opts])
+            raise click.UsageError(f"{names} may be given only once", context)

@@ -23,7 +23,8 @@ S = TypeVar("S", bound=Submission)
 
 
 def submission(file: str, machine: str | None, resources: str | None, allow_ref: bool, kind: type[S]) -> S:
-    given = {
+    given: dict[str, Any] = {
+        "defaults": kind._defaults,
         "machine": _part(Machine, machine, allow_ref) if machine else None,
         "resources": _part(Resources, resources, allow_ref) if resources else None,
     }
@@ -31,7 +32,9 @@ def submission(file: str, machine: str | None, resources: str | None, allow_ref:
         from dispatcher.loading import script_file
 
         return kind(**script_file.arguments(file, allow_ref=allow_ref, **given))
-    loaded = kind(**submission_file.arguments(reading.read(file), file, allow_ref=allow_ref, **given))
+    loaded = kind(
+        **submission_file.arguments(reading.read(file, defaults=kind._defaults), file, allow_ref=allow_ref, **given)
+    )
     _require_filled(loaded.machine, loaded.resources)
     return loaded
 

@@ -123,6 +123,11 @@ def status(runs: list[dict[str, Any]], details: bool, asked: bool) -> None:
             say("           as last recorded; --refresh asks the machine")
         for line in wording.reasons(run["reasons"]):
             say(f"           {line}")
+        for lot in run["leftovers"]:
+            until = time.strftime("%Y-%m-%d", time.localtime(lot["until"]))
+            say(f"  kept     {_amount(lot)} of leftovers in {lot['location']}, until {until}")
+        if run["superseded"]["files"]:
+            say(f"  aside    {_amount(run['superseded'])} in {paths.shown(Path(run['superseded']['folder']))}")
         jobs = run["jobs"] if details else run["jobs"][:FEW]
         if jobs:
             say()
@@ -139,6 +144,10 @@ def status(runs: list[dict[str, Any]], details: bool, asked: bool) -> None:
             say()
             keys = ["name", "state", "attempts", "job_id", "host", "cause", "exit_code"]
             table(keys, [[task[key] for key in keys] for task in run["tasks"]], "  ")
+
+
+def _amount(found: dict[str, Any]) -> str:
+    return f"{log.count(found['files'], 'file')} ({log.size(found['size'])})"
 
 
 def unlisted_note(count: int) -> str:

@@ -75,19 +75,23 @@ def retry(folder: str, tasks: tuple[str, ...], machine: str | None, run_name: st
 @click.command()
 @work_dir_argument()
 @click.argument("task", required=False)
+@click.argument("files", metavar="[FILE]...", nargs=-1)
 @machine_option
 @name_option
 @click.option("--partial", is_flag=True, help="Copy TASK's files as they are to a folder of their own, and print it.")
-def fetch(folder: str, task: str | None, machine: str | None, run_name: str | None, partial: bool) -> None:
-    """Bring finished results home now, or look at what one task has written so far."""
-    if partial != (task is not None):
-        raise click.UsageError("give a TASK and --partial, or neither")
+def fetch(
+    folder: str, task: str | None, files: tuple[str, ...], machine: str | None, run_name: str | None, partial: bool
+) -> None:
+    """Bring finished results home now, or FILEs that a task did not declare, or what it has written so far."""
+    if partial + bool(files) != (task is not None):
+        raise click.UsageError("give a TASK with FILEs, a TASK with --partial, or neither")
     records = loading.records(folder, machine, run_name)
     if task is None:
         output.say(f"fetched {log.count(sum(record.fetch() for record in records), 'result')}")
-    else:
-        (record,) = loading.owners(records, [task])
-        output.say(str(record.fetch_partial(task)))
+        return
+    (record,) = loading.owners(records, [task])
+    for path in [record.fetch_partial(task)] if partial else record.fetch_files(task, files):
+        output.say(str(path))
 
 
 @click.command()
@@ -96,7 +100,7 @@ def fetch(folder: str, task: str | None, machine: str | None, run_name: str | No
 @name_option
 @click.option("--force", is_flag=True, help="Even if jobs are alive or results are not home. They are lost.")
 def clean(folder: str, machine: str | None, run_name: str | None, force: bool) -> None:
-    """Remove the remote files. The record and the results stay."""
+    """Remove the remote files, leftovers too. The record, the results and the logs stay."""
     for record in loading.records(folder, machine, run_name):
         record.clean(force=force)
     output.say("the remote files are gone")

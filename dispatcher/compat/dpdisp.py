@@ -43,7 +43,7 @@ def submit(file: str, no_clean: bool, allow_ref: bool, **options: Any) -> None:
 @allow_ref_option
 def run(script: str, allow_ref: bool) -> None:
     """Run a Python script that describes its submission in a PEP 723 block."""
-    Submission(**script_file.arguments(script, allow_ref=allow_ref)).run_submission()
+    Submission(**script_file.arguments(script, allow_ref=allow_ref, defaults=Submission._defaults)).run_submission()
 
 
 @dpdisp.command()

@@ -11,6 +11,7 @@ from typing import Any
 import dispatcher
 from dispatcher import plugins
 from dispatcher.compat.saved import record
+from dispatcher.config.defaults import FACADE
 from dispatcher.config.loadable import File
 from dispatcher.contexts.base import Context, ShellContext
 from dispatcher.errors import DispatcherError
@@ -80,6 +81,8 @@ class OldContext(Context):
 
 
 class Machine(dispatcher.Machine):
+    _defaults = FACADE
+
     def __new__(cls, batch_type: str | None = None, *args: Any, **kwargs: Any) -> Any:
         return object.__new__(
             _with(Machine, plugins.load(plugins.MACHINES, batch_type or "Shell")) if cls is Machine else cls
@@ -101,15 +104,15 @@ class Machine(dispatcher.Machine):
 
     @classmethod
     def load_from_dict(cls, machine_dict: Mapping[str, Any], allow_ref: bool = False) -> dispatcher.Machine:
-        return _old(dispatcher.Machine.load_from_dict(machine_dict, allow_ref))
+        return Machine._load(machine_dict, allow_ref)
 
     @classmethod
     def load_from_json(cls, json_path: File) -> dispatcher.Machine:
-        return _old(dispatcher.Machine.load_from_json(json_path))
+        return Machine._load_file(json_path, "json")
 
     @classmethod
     def load_from_yaml(cls, yaml_path: File) -> dispatcher.Machine:
-        return _old(dispatcher.Machine.load_from_yaml(yaml_path))
+        return Machine._load_file(yaml_path, "yaml")
 
     def get_exit_code(self, job: dispatcher.Job) -> int | None:
         """That of the job's first failed task, or 0 once all have succeeded."""
@@ -125,7 +128,3 @@ class Machine(dispatcher.Machine):
 
 def _rebuilt(config: dict[str, Any]) -> Machine:
     return Machine(**config)
-
-
-def _old(machine: dispatcher.Machine) -> Machine:
-    return _rebuilt(machine.serialize())

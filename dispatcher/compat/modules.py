@@ -8,9 +8,10 @@ from importlib.util import module_from_spec
 from types import ModuleType
 from typing import NoReturn
 
-from dispatcher import DispatcherError, Job, JobStatus, RemoteError, Resources, Task, __version__
+from dispatcher import DispatcherError, Job, JobStatus, RemoteError, __version__
 from dispatcher.compat import logger
 from dispatcher.compat.by_hash import handle_submission
+from dispatcher.compat.configs import Resources, Task
 from dispatcher.compat.machine import Machine
 from dispatcher.compat.saved import record
 from dispatcher.compat.submission import Submission

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from dispatcher import Machine, Resources, Task, TasksFailedError
+from dispatcher.compat import configs
+from dispatcher.compat import machine as facade
 from dispatcher.compat.submission import Submission
+from dispatcher.config.defaults import FACADE
 from dispatcher.config.loadable import File
 
 _RENAMED = {
@@ -41,7 +44,7 @@ class Dispatcher:
     """`machine` is a Machine, its config, or the old mapping with `batch`, `hostname` and `work_path`."""
 
     def __init__(self, machine: Machine | Mapping[str, Any]) -> None:
-        self.machine = machine if isinstance(machine, Machine) else Machine.load_from_dict(_machine(machine))
+        self.machine = machine if isinstance(machine, Machine) else facade.Machine.load_from_dict(_machine(machine))
 
     def submit_jobs(
         self,
@@ -109,14 +112,14 @@ class Dispatcher:
     ) -> Submission:
         given = dict(resources.serialize() if isinstance(resources, Resources) else resources or {})
         kind, with_mpi = type(self.machine).__name__, given.pop("with_mpi", False)
-        loaded = Resources.load_from_dict({**_resources(given, kind), "group_size": group_size})
+        loaded = configs.Resources.load_from_dict({**_resources(given, kind), "group_size": group_size})
         steps = [command] if isinstance(command, str) else list(command)
         if with_mpi:
             launcher = "srun" if kind == "Slurm" else f"mpirun -n {loaded.number_node * loaded.cpu_per_node}"
             steps = [f"{launcher} {step}" for step in steps]
         task_list = [Task(steps, folder, *files) for folder in folders]
         submission = Submission(os.path.abspath(work_path), self.machine, loaded, common, task_list=task_list)
-        submission._allow_absent = False  # `mark_failure` must see a task that wrote nothing.
+        submission._defaults = FACADE._replace(allow_absent=False)  # `mark_failure` must see a task that wrote nothing.
         return submission
 
 
@@ -126,20 +129,12 @@ def _machine(old: Mapping[str, Any]) -> Mapping[str, Any]:
     batch = old.get("batch") or old.get("machine_type") or "Shell"
     if str(batch).lower() == "aws":
         return {"batch_type": "AWSBatch", "context_type": "NoFilesContext", "remote_profile": old.get("remote_profile")}
+    root = old.get("work_path") or old.get("remote_root")
     if old.get("hostname"):
         profile = {key: old[key] for key in _SSH_KEYS if key in old}
-        return {
-            "batch_type": batch,
-            "context_type": "SSH",
-            "remote_root": old.get("work_path"),
-            "remote_profile": profile,
-        }
-    in_place = old.get("lazy_local") or not old.get("work_path")
-    return {
-        "batch_type": batch,
-        "context_type": "LazyLocal" if in_place else "Local",
-        "remote_root": old.get("work_path"),
-    }
+        return {"batch_type": batch, "context_type": "SSH", "remote_root": root, "remote_profile": profile}
+    in_place = old.get("lazy_local") or not root
+    return {"batch_type": batch, "context_type": "LazyLocal" if in_place else "Local", "remote_root": root}
 
 
 def _resources(old: dict[str, Any], kind: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from dispatcher import Job, JobStatus, Task, TasksFailedError, log
 from dispatcher.compat.machine import Machine, OldContext
 from dispatcher.compat.passing_over import pass_over_records
 from dispatcher.compat.saved import record as saved
+from dispatcher.config.defaults import FACADE
 from dispatcher.engine.commands import control, preview
 from dispatcher.engine.request import Options, Request
 from dispatcher.engine.resume import choose_record
@@ -34,8 +35,7 @@ class OutputsMissingError(TasksFailedError, FileNotFoundError):
 class Submission(dispatcher.Submission):
     # The hash at completion. A loop that polls must not make the engine start a finished run over.
     _completed: str | None = None
-    _default_stale_outputs = "keep"  # dpdispatcher never moved a file, and workflows read what is there.
-    _allow_absent = True  # Nor did it look for any in place.
+    _defaults = FACADE
     _lacking: Sequence[Task] = ()  # Those that are out of retries for want of an output.
     _knows_failed = False  # Only a caller that asks for `continue_on_failure` looks for that state of a job.
 
@@ -62,8 +62,9 @@ class Submission(dispatcher.Submission):
         if self.machine is self._default_machine:  # A forgotten one must not put a sweep on the login node.
             raise dispatcher.DispatcherError("the submission has no machine: give it one, or call bind_machine")
         pass_over_records(self)
-        request = super()._request(dataclasses.replace(options, allow_absent=self._allow_absent))
-        return _with_implied_outputs(request)
+        return _with_implied_outputs(
+            super()._request(dataclasses.replace(options, allow_absent=self._defaults.allow_absent))
+        )
 
     def run_submission(self, **options: Any) -> dict[str, Any]:
         polling = options.get("exit_on_submit", False)
@@ -224,7 +225,7 @@ class Submission(dispatcher.Submission):
 
     def clean_jobs(self) -> None:
         for record in self._records():
-            control.clean(record, self.machine, force=False)
+            control.clean(record, self.machine, force=False, keep_leftovers=True)
 
     def remove_unfinished_tasks(self) -> None:
         """Cancel the jobs and forget their tasks. Safe in a signal handler that interrupts `run_submission`."""

@@ -16,6 +16,7 @@ from dargs import Argument
 from dargs.dargs import ArgumentKeyError, ArgumentTypeError, ArgumentValueError
 
 from dispatcher import log
+from dispatcher.config.defaults import OURS, Defaults
 from dispatcher.errors import ConfigError
 
 MAX_PROBLEMS = 30
@@ -43,7 +44,8 @@ class Option(Argument):
     """An optional dargs argument.
 
     `check` raises ValueError for a bad value of the right type. A `secret` may be given as
-    `{"env": NAME}` and is kept out of records and messages.
+    `{"env": NAME}` and is kept out of records and messages. Without a `vital` one, results may be
+    wrong or unsafe, so a key that looks like a misspelling of it is refused.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class Option(Argument):
         *,
         check: Callable[[Any], object] | None = None,
         secret: bool = False,
+        vital: bool = False,
         fields: Iterable[Argument] | None = None,
         alias: Iterable[str] | None = None,
     ) -> None:
@@ -65,6 +68,7 @@ class Option(Argument):
         self.default = default  # Given it earlier, dargs would import typeguard to do as above.
         self.rule = check
         self.secret = secret
+        self.vital = vital
 
 
 class ShellText(Option):
@@ -105,16 +109,25 @@ def one_line(value: str) -> None:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    return f" (did you mean {near!r}?)" if (near := _nearest(word, known, 0.6)) else ""
+
+
+def _nearest(word: str, known: Iterable[str], likeness: float) -> str | None:
     spellings = {name.lower(): name for name in known}
-    near = difflib.get_close_matches(word.lower(), spellings, n=1)
-    return f" (did you mean {spellings[near[0]]!r}?)" if near else ""
+    near = difflib.get_close_matches(word.lower(), spellings, n=1, cutoff=likeness)
+    return spellings[near[0]] if near else None
+
+
+def misspells_a_vital_key(word: str, known: Mapping[str, Argument]) -> bool:
+    near = _nearest(word, known, 0.7)
+    return near is not None and getattr(known[near], "vital", False)
 
 
 class Checker:
     """Gathers the problems of one config."""
 
-    def __init__(self, source: str = "") -> None:
-        self.source = source
+    def __init__(self, source: str = "", defaults: Defaults = OURS) -> None:
+        self.source, self.defaults = source, defaults
         self.problems: list[str] = []
         self._warned: set[str] = set()
 
@@ -123,6 +136,9 @@ class Checker:
         if len(self.problems) >= MAX_PROBLEMS:
             self.problems.append("(stopped looking)")
             self.finish()
+
+    def slip(self, path: str, text: str) -> None:
+        (self.warn if self.defaults.allow_slips else self.problem)(path, text)
 
     def warn(self, path: str, text: str) -> None:
         kind = re.sub(r"\[\d+\]", "[]", path)  # Once, not once for each of 5,000 tasks.
@@ -138,9 +154,13 @@ class Checker:
             raise error("\n  ".join([f"{self.source or 'the config'} has these problems:", *self.problems]))
 
     def mapping(
-        self, fields: Iterable[Argument], given: object, path: str, *, foreign: Iterable[str] = ()
+        self, fields: Iterable[Argument], given: object, path: str, *, foreign: Iterable[str] = (), closed: bool = False
     ) -> dict[str, Any]:
-        """The checked value or default of each field. Keys in `foreign` are dropped without a word."""
+        """The checked value or default of each field. Keys in `foreign` are dropped without a word.
+
+        Any other unknown key is a slip if the mapping is `closed`. Machines and resources are not: their files are
+        shared with other programs.
+        """
         known = {name: field for field in fields for name in (field.name, *field.alias)}
         if not isinstance(given, Mapping):
             self.problem(path, f"expected a mapping of keys to values, got {_kind(given)}")
@@ -151,7 +171,10 @@ class Checker:
             field = known.get(key)
             if field is None:
                 if not str(key).startswith("_") and key not in foreign:
-                    self.warn(f"{prefix}{key}", f"unknown key, ignored{suggestion(str(key), known)}")
+                    is_slip = closed or misspells_a_vital_key(str(key), known)
+                    is_refused = is_slip and not self.defaults.allow_slips
+                    text = f"unknown key{'' if is_refused else ', ignored'}{suggestion(str(key), known)}"
+                    (self.problem if is_refused else self.warn)(f"{prefix}{key}", text)
                 continue
             checked = self._value(field, value, prefix + key)
             if field.name in result and result[field.name] != checked:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import codecs
+import itertools
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from dispatcher import log
+from dispatcher.config.defaults import OURS, Defaults
 from dispatcher.errors import ConfigError, MissingFileError
 
 MAX_BYTES = 256 * 1024 * 1024
@@ -31,7 +33,7 @@ _JSON_SLIPS = {  # By what stands where the parser stopped.
 Syntax = Literal["json", "yaml"]
 
 
-def read(path: str | os.PathLike[str], syntax: Syntax | None = None) -> Any:
+def read(path: str | os.PathLike[str], syntax: Syntax | None = None, defaults: Defaults = OURS) -> Any:
     """The data in a file. Without `syntax`, the file's name decides, and then its first character."""
     source = os.fspath(path)
     text = read_text(source)
@@ -41,11 +43,17 @@ def read(path: str | os.PathLike[str], syntax: Syntax | None = None) -> Any:
         syntax = "json" if suffix in (".json", ".jsonc") or braces else "yaml"
     if not text.strip():
         raise ConfigError(f"{source} is empty")
+
+    def repeated(where: str, key: str) -> None:
+        if not defaults.allow_slips:
+            raise ConfigError(f"{where}: {key!r} is given more than once; keep one, or begin a new item of the list")
+        log.warn(f"{where}: {key!r} is given more than once; the last value counts")
+
     try:
-        data = _parse_json(text, source) if syntax == "json" else _parse_yaml(text, source)
+        data = (_parse_json if syntax == "json" else _parse_yaml)(text, source, repeated)
     except RecursionError:
         raise ConfigError(f"{source} is nested more than {MAX_DEPTH} levels deep") from None
-    _measure(data, source, 0, {})
+    require_within_limits([(data, 1)], source)
     return data
 
 
@@ -68,12 +76,12 @@ def read_text(source: str) -> str:
         raise ConfigError(f"{source}, line {line}: not valid {encoding}; save the file as UTF-8") from None
 
 
-def _parse_json(text: str, source: str) -> Any:
+def _parse_json(text: str, source: str, repeated: Callable[[str, str], None]) -> Any:
     def pairs(items: list[tuple[str, Any]]) -> dict[str, Any]:
         result = dict(items)
         if len(result) < len(items):
-            for key in {key for key, value in items if result[key] != value and not key.startswith("_")}:
-                log.warn(f"{source}: {key!r} is given more than once; the last value counts")
+            for key in sorted({key for key, value in items if result[key] != value and not key.startswith("_")}):
+                repeated(source, key)
         return result
 
     def blank(found: re.Match[str]) -> str:  # Keeps line and column numbers true.
@@ -87,36 +95,65 @@ def _parse_json(text: str, source: str) -> Any:
     except json.JSONDecodeError as error:
         slips = (advice for pattern, advice in _JSON_SLIPS.items() if re.compile(pattern).match(text, error.pos))
         raise ConfigError(f"{source}, line {error.lineno}, column {error.colno}: {next(slips, error.msg)}") from None
+    except ConfigError:
+        raise
     except ValueError as error:
         raise ConfigError(f"{source}: {error}") from None
 
 
-def _parse_yaml(text: str, source: str) -> Any:
+def _parse_yaml(text: str, source: str, repeated: Callable[[str, str], None]) -> Any:
     from dispatcher.config import yaml_loader
 
-    return yaml_loader.parse(text, source)
+    return yaml_loader.parse(text, source, repeated)
 
 
-def _measure(value: object, source: str, depth: int, sizes: dict[int, int]) -> int:
-    """Count values as if each alias were written out, without writing it out."""
-    if isinstance(value, str) and (half := _HALF_CHARACTER.search(value)):
-        raise ConfigError(f"{source}: {half[0]!a} in {value[:80]!a} is only half of a character")
-    if not isinstance(value, (dict, list)):
-        return 1
-    if id(value) in sizes:
-        return sizes[id(value)]
-    if depth > MAX_DEPTH:
-        raise ConfigError(f"{source} is nested more than {MAX_DEPTH} levels deep, or contains itself")
-    children = value.values() if isinstance(value, dict) else value
-    size = 1 + sum(_measure(child, source, depth + 1, sizes) for child in children)
-    if size > MAX_VALUES:
-        raise ConfigError(f"{source} expands to more than the limit of {MAX_VALUES:,} values")
-    if size > 100:
-        sizes[id(value)] = size
-    return size
+class _Size(NamedTuple):
+    values: int
+    text: int  # In bytes.
 
 
-def resolve_refs(data: Any, allowed: bool, base: Path = Path()) -> Any:
+def require_within_limits(parts: Iterable[tuple[object, int]], source: str) -> None:
+    """Each part counts so many times, and each alias as if it were written out, without writing it out."""
+    known: dict[int, _Size] = {}
+
+    def total(parts: Iterable[tuple[object, int]], depth: int) -> _Size:
+        values = text = 0
+        for part, times in parts:
+            size = known.get(id(part)) or size_of(part, depth)
+            values, text = values + times * size.values, text + times * size.text
+            if values > MAX_VALUES:
+                raise ConfigError(f"{source} expands to more than the limit of {MAX_VALUES:,} values")
+            if text > MAX_BYTES:
+                raise ConfigError(f"{source} expands to more than the limit of {MAX_BYTES >> 20} MiB of text")
+        return _Size(values, text)
+
+    def size_of(value: object, depth: int) -> _Size:
+        if isinstance(value, (dict, list, tuple, set)):
+            if depth > MAX_DEPTH:
+                raise ConfigError(f"{source} is nested more than {MAX_DEPTH} levels deep, or contains itself")
+            keys = total(zip(value, itertools.repeat(1)), depth + 1).text if isinstance(value, dict) else 0
+            inside = total(zip(value.values() if isinstance(value, dict) else value, itertools.repeat(1)), depth + 1)
+            size = _Size(1 + inside.values, keys + inside.text)
+        else:
+            size = _Size(1, _bytes_of(value, source))
+        if size.values > 100 or size.text > 1000:
+            known[id(value)] = size
+        return size
+
+    total(parts, 0)
+
+
+def _bytes_of(value: object, source: str) -> int:
+    if isinstance(value, str) and not value.isascii():
+        if half := _HALF_CHARACTER.search(value):
+            raise ConfigError(f"{source}: {half[0]!a} in {value[:80]!a} is only half of a character")
+        return len(value.encode(errors="surrogateescape"))
+    if isinstance(value, int):
+        return value.bit_length() // 3  # About its digits.
+    return len(value) if isinstance(value, (str, bytes)) else 0
+
+
+def resolve_refs(data: Any, allowed: bool, base: Path = Path(), defaults: Defaults = OURS) -> Any:
     """Replace each `{"$ref": FILE, ...}` by the file's mapping, overridden by the keys beside it."""
     files: dict[Path, Any] = {}
     done: dict[int, Any] = {}
@@ -143,12 +180,12 @@ def resolve_refs(data: Any, allowed: bool, base: Path = Path()) -> Any:
         if path in chain:
             raise ConfigError(f"$ref goes round in a circle: {' -> '.join(map(str, (*chain, path)))}")
         if path not in files:
-            files[path] = read(path)
+            files[path] = read(path, defaults=defaults)
         if not isinstance(files[path], dict):
             raise ConfigError(f"$ref: {path} must hold a mapping")
         return resolve(files[path], path.parent, (*chain, path), depth + 1)
 
     resolved = resolve(data, base, (), 0)
     if files:
-        _measure(resolved, "the config", 0, {})
+        require_within_limits([(resolved, 1)], "the config")
     return resolved

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import yaml
 
-from dispatcher import log
 from dispatcher.errors import ConfigError
 
 MAX_MERGED_KEYS = 10_000
@@ -25,6 +25,7 @@ _SLIPS = {
 
 class _Loader(yaml.SafeLoader):
     source = ""
+    repeated: Callable[[str, str], None]  # Is told where a key is given again, and which.
 
     def number(self, node: yaml.ScalarNode) -> Any:
         text = node.value
@@ -58,8 +59,7 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key.value, str) and not key.value.startswith(("_", "<<")):
                 if key.value in seen:
-                    where = f"{self.source}, line {key.start_mark.line + 1}"
-                    log.warn(f"{where}: {key.value!r} is given more than once; the last value counts")
+                    self.repeated(f"{self.source}, line {key.start_mark.line + 1}", key.value)
                 seen.add(key.value)
         return node
 
@@ -70,10 +70,10 @@ _Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.truth)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def parse(text: str, source: str) -> Any:
+def parse(text: str, source: str, repeated: Callable[[str, str], None]) -> Any:
     try:
         loader = _Loader(text)
-        loader.source = source
+        loader.source, loader.repeated = source, repeated
         return loader.get_single_data()
     except yaml.MarkedYAMLError as error:
         # PyYAML's own text quotes the line, which may hold a password.

@@ -8,13 +8,13 @@ import posixpath
 import tarfile
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from dispatcher import paths
 from dispatcher.contexts.transfer import BLOCK, Inbox, Outbox
 from dispatcher.errors import UnknownOutcomeError
-from dispatcher.model import Input
+from dispatcher.model import Input, Want
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -137,16 +137,26 @@ def members(stream: IO[bytes], several: bool = False) -> Iterator[tuple[str, tar
 
 
 def unpack(
-    stream: IO[bytes], inbox: Inbox, destination: Callable[[str], str | None], several: bool = False
+    stream: IO[bytes],
+    inbox: Inbox,
+    destination: Callable[[str], str | None],
+    several: bool = False,
+    logs: Mapping[str, tuple[Want, str]] | None = None,
 ) -> list[str]:
-    """Hand over each member that `destination` gives a path in the work dir, and return their names."""
+    """Hand over each member that `destination` gives a path in the work dir, and return their names.
+
+    `logs` has the want and the name for the members that are logs.
+    """
     taken: dict[str, str] = {}
     try:
         for name, member, content in members(stream, several):
+            mtime_ns = int(member.mtime * 10**9)
+            if logs and name in logs and content:
+                inbox.logs.take(*logs[name], content, member.size, mtime_ns)
+                continue
             path = destination(name)
             if path is None:
                 continue
-            mtime_ns = int(member.mtime * 10**9)
             if member.isdir():
                 inbox.folder(path, member.mode)
             elif content is not None:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import copy
 import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from dargs import Argument
 
+from dispatcher.contexts.disk_leftovers import DiskLeftovers
+from dispatcher.contexts.leftovers import Leftovers
 from dispatcher.contexts.shelf import Cache, Shelf
 from dispatcher.contexts.transfer import Inbox, Outbox
+from dispatcher.errors import RemoteError
 from dispatcher.model import Launch, Parcel, Run, Want
-from dispatcher.script import layout
+from dispatcher.script import layout, library
 from dispatcher.script.words import quote
 
 COMMAND_TIMEOUT = 300  # Seconds without progress. On a full queue sbatch alone retries for 120.
@@ -45,6 +48,7 @@ class Context(ABC):
         self.remote_profile: dict[str, Any] = config["remote_profile"]
         self.clean_asynchronously: bool = config["clean_asynchronously"]
         self.create_remote_root: bool = config["create_remote_root"]
+        self.private_folders: bool = config.get("private_folders", True)
 
     @classmethod
     def profile_fields(cls) -> list[Argument]:
@@ -86,6 +90,11 @@ class Context(ABC):
         """What feeds the shelf across runs, if there can be such a thing."""
         return None
 
+    @property
+    def leftovers(self) -> Leftovers | None:
+        """Where the files that nobody declared outlast a run. Without it, only `dispatcher clean` removes a run."""
+        return None
+
     @abstractmethod
     def prepare(self, run: Run, manifest: bytes) -> None:
         """Create the run's folder and, last of all, its manifest."""
@@ -100,7 +109,7 @@ class Context(ABC):
 
     @abstractmethod
     def get(self, run: Run, wants: Sequence[Want], inbox: Inbox) -> list[list[str]]:
-        """Hand the matching files to `inbox`, and return each want's listing of them."""
+        """Hand the matching files to `inbox`, and return each want's listing of them. Logs go to `inbox.logs`."""
 
     @abstractmethod
     def write(self, run: Run, files: Mapping[str, bytes]) -> None:
@@ -133,6 +142,9 @@ class Context(ABC):
     def ship(self, launch: Launch, outbox: Outbox, notes: Mapping[str, bytes]) -> None:
         """Before the submit: put a launch's files where its jobs will find them, and write the driver's notes."""
         self.write(launch.run, {**launch.files, **notes})
+
+    def set_access(self, run: Run) -> None:  # noqa: B027
+        """Close the run's folder to other users, or open it, as `private_folders` says."""
 
     def location(self, run: Run, tree: str, folder: str) -> str:
         """For people: where a task's remote files are."""
@@ -168,6 +180,7 @@ class Context(ABC):
             "remote_profile": copy.deepcopy(self.remote_profile),
             "clean_asynchronously": self.clean_asynchronously,
             "create_remote_root": self.create_remote_root,
+            "private_folders": self.private_folders,
         }
 
 
@@ -206,6 +219,26 @@ class ShellContext(Context):
     def ship(self, launch: Launch, outbox: Outbox, notes: Mapping[str, bytes]) -> None:
         super().ship(launch, outbox, {**layout.placeholders(), **notes})
 
+    @property
+    def leftovers(self) -> DiskLeftovers:
+        return DiskLeftovers(self._work, self.run_path, self.get)
+
+    def set_access(self, run: Run) -> None:
+        change = "go-rwx" if self.private_folders else "+rwx"  # That one heeds the umask.
+        self._work(f"enter {quote(self.run_path(run))} && chmod {change} .")
+
+    def _work(self, script: str, names: Iterable[str] = ()) -> bytes:
+        """Run bash text that uses files.sh and may take long, with NUL-ended names as its input. Raises if it fails."""
+        words = " ".join(map(quote, names))
+        feed = f"printf '%s\\0' {words}" if words else ":"
+        reply = self._execute_patiently(f"{library.load('files.sh')}\n{feed} | {{\n{script}\n}}")
+        if reply.status:
+            raise RemoteError(reply.words)
+        return reply.out
+
+    def _execute_patiently(self, script: str) -> Reply:
+        return self.execute(script)
+
     def tree_path(self, run: Run, tree: str) -> str:
         return f"{self.run_path(run)}/{layout.tree(tree)}"
 
@@ -223,7 +256,8 @@ class ShellContext(Context):
         script = f"{self.job_folders(launch.run, launch.tree)[0]}/{launch.script}"
         return (
             f"{requirements(['bash', 'mkfifo', 'mktemp'])}\n"
-            f"[ -e {script} ] || {{ echo dispatcher: {script} is not there: is the disk mounted\\? >&2; exit 1; }}\n"
+            f"[ -e {script} ] || {{ echo dispatcher: {script} is not there: is the disk mounted\\? "
+            "If jobs run as another user, set private_folders to false. >&2; exit 1; }\n"
             f"exec bash {script}"
         )
 

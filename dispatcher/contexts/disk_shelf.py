@@ -23,10 +23,6 @@ class DiskShelf(Shelf):
         self._context = context
 
     @abstractmethod
-    def work(self, script: str) -> bytes:
-        """Run bash text that uses files.sh and may take long. Raises if it fails."""
-
-    @abstractmethod
     def root(self) -> str:
         """The absolute `remote_root`."""
 
@@ -42,7 +38,7 @@ class DiskShelf(Shelf):
     def call(self, function: str, words: Iterable[str]) -> str:
         cache = f"cache={quote(f'{self.root()}/{CACHE_FOLDER}')}"
         command = " ".join([function, *map(quote, words)])
-        return self.work("\n".join([library.load("cache.sh"), cache, command])).decode(errors="replace")
+        return self._context._work("\n".join([library.load("cache.sh"), cache, command])).decode(errors="replace")
 
 
 class DiskCache(Cache):

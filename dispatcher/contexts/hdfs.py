@@ -16,7 +16,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 from dispatcher.contexts.base import COMMAND_TIMEOUT, Reply
+from dispatcher.contexts.leftovers import Leftovers
 from dispatcher.contexts.store import StoreContext
+from dispatcher.contexts.store_leftovers import StoreLeftovers
 from dispatcher.contexts.transfer import BLOCK
 from dispatcher.disk import disk_errors
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError, UnknownOutcomeError
@@ -65,6 +67,10 @@ class HDFSContext(StoreContext):
         self._root = (self.remote_root or "").rstrip("/")
         if GLOB.search(self._root) or self._root.startswith("-"):
             raise ConfigError(f"remote_root: hadoop would read {self._root!r} as a pattern or an option")
+
+    @property
+    def leftovers(self) -> Leftovers:
+        return _Leftovers(self)
 
     def put_object(self, key: str, content: IO[bytes]) -> None:
         # Through a file: hadoop would take a stream that broke off for a whole one.
@@ -125,11 +131,24 @@ class HDFSContext(StoreContext):
         self.delete_objects([f"{run.id}/{MANIFEST}"])
         _require(_fs("-rm", "-r", "-f", "-skipTrash", self._literal(run.id)))
 
+    def set_access(self, run: Run) -> None:
+        if self.private_folders:
+            _require(_fs("-chmod", "700", self._literal(run.id)))
+
     def client_script(self) -> str:
         return CLIENT.format(root=shlex.quote(self._root))
 
     def _literal(self, key: str) -> str:
         return self._root + "/" + GLOB.sub(r"\\\g<0>", key)
+
+
+class _Leftovers(StoreLeftovers):
+    def keep(self, run: Run, lot: str, copies: Iterable[str]) -> None:
+        store = self._store
+        assert isinstance(store, HDFSContext)
+        _require(_fs("-mkdir", "-p", f"{store._root}/{lot}"))
+        _require(_fs("-chmod", "700", store._literal(lot)))
+        super().keep(run, lot, copies)
 
 
 def failure(program: str, reply: Reply) -> RemoteError:

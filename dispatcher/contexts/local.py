@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import math
 import os
 import re
@@ -18,16 +19,18 @@ from dispatcher.config.checking import Option
 from dispatcher.contexts.base import C_LOCALE, Reply, ShellContext
 from dispatcher.contexts.bash import run_bash
 from dispatcher.contexts.disk_shelf import DiskCache, DiskShelf
+from dispatcher.contexts.logbox import LONG_LOG
 from dispatcher.contexts.shelf import Cache, Source
 from dispatcher.contexts.transfer import BLOCK, Inbox, Outbox, UnreadableError
-from dispatcher.disk import create_anew, disk_errors, reflink, write_all
+from dispatcher.disk import create_anew, disk_error, disk_errors, make_folders, reflink, write_all
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError
 from dispatcher.lookup import Globber
 from dispatcher.model import RECORD_FOLDER, Input, Parcel, Run, Want
-from dispatcher.script import layout, library
+from dispatcher.script import layout
 from dispatcher.script.layout import FOLDERS, MANIFEST
 from dispatcher.script.words import quote
 
+_ONE_TASKS_TROUBLE = (errno.EACCES, errno.EPERM, errno.ENAMETOOLONG)
 _PLAIN_PATH = re.compile(r"[\w./-]+")
 
 
@@ -75,8 +78,16 @@ class LocalContext(ShellContext):
     def execute(self, script: str) -> Reply:
         return run_bash(f"{C_LOCALE}\n{script}")
 
+    def _execute_patiently(self, script: str) -> Reply:
+        return run_bash(f"{C_LOCALE}\n{script}", timeout=None)
+
+    def _make_run_folder(self, run: Run) -> None:
+        """Before anything is written in it, as a purge may have taken it."""
+        os.makedirs(self.run_path(run), 0o700 if self.private_folders else 0o777, exist_ok=True)
+
     def prepare(self, run: Run, manifest: bytes) -> None:
         with disk_errors(self.run_path(run)):
+            self._make_run_folder(run)
             for folder in FOLDERS:
                 os.makedirs(f"{self.run_path(run)}/{folder}", exist_ok=True)
         self.write(run, {MANIFEST: manifest})
@@ -93,6 +104,7 @@ class LocalContext(ShellContext):
 
     def write(self, run: Run, files: Mapping[str, bytes]) -> None:
         with disk_errors(self.run_path(run)):
+            self._make_run_folder(run)
             for name, content in files.items():
                 path = f"{self.run_path(run)}/{name}"
                 os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -120,6 +132,7 @@ class LocalContext(ShellContext):
 
     def put(self, run: Run, parcels: Sequence[Parcel], outbox: Outbox) -> None:
         with disk_errors(self.run_path(run)):
+            self._make_run_folder(run)
             for tree, folder, mode in outbox.folders_of(parcels):
                 _make_folder(f"{self.tree_path(run, tree)}/{folder}".removesuffix("/."), mode)
             for parcel in parcels:
@@ -149,6 +162,10 @@ class LocalContext(ShellContext):
                     path = paths.join(want.folder, name)
                     if (want.tree, path) not in taken:  # The tasks of one folder share their logs.
                         self._take(inbox, want, f"{base}/{name}", path, status)
+                        taken.add((want.tree, path))
+                for name in want.logs:
+                    if (want.tree, path := paths.join(want.folder, name)) not in taken:
+                        _take_log(inbox, want, name, f"{base}/{name}")
                         taken.add((want.tree, path))
             listings.append(list(found))
         return listings
@@ -211,22 +228,27 @@ class _Shelf(DiskShelf):
     """Only for the cache: otherwise the original is as near as a copy of it."""
 
     single_from = repeated_from = math.inf
+    _context: LocalContext
 
     def root(self) -> str:
         paths.require_expanded(self._context.configured_root or "", "remote_root")
         return str(self._context.configured_root)
 
-    def work(self, script: str) -> bytes:
-        reply = run_bash(f"{C_LOCALE}\n{library.load('files.sh')}\n{script}", timeout=None)
-        if reply.status:
-            raise RemoteError(reply.words)
-        return reply.out
-
     def stock(self, run: Run, sources: Sequence[Source], outbox: Outbox) -> None:
         with disk_errors(self.path(run)):
+            self._context._make_run_folder(run)
             os.makedirs(self.path(run), 0o700, exist_ok=True)
             for folder, file in sources:
                 _copy_input(outbox, folder, file, f"{self.path(run)}/{file.digest}")
+
+
+def _take_log(inbox: Inbox, want: Want, name: str, path: str) -> None:
+    """A long one is left for the cleaning, which reads only its ends."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
+        status = os.stat(path)
+        if 0 < status.st_size <= LONG_LOG:
+            with open(path, "rb", buffering=0) as file:
+                inbox.logs.take(want, name, file, status.st_size, status.st_mtime_ns)
 
 
 def _copy_input(outbox: Outbox, folder: str, file: Input, target: str) -> None:
@@ -275,10 +297,10 @@ def _is_same_file(one: str, other: str) -> bool:
 def _reading(base: str) -> Iterator[None]:
     try:
         yield
-    except PermissionError as error:
-        if not str(error.filename).startswith(base):
+    except OSError as error:
+        if error.errno not in _ONE_TASKS_TROUBLE or not str(error.filename).startswith(base):
             raise
-        raise UnreadableError(f"{error.filename}: {error.strerror}") from None
+        raise UnreadableError(str(disk_error(error, base))) from None
 
 
 def _listing(folder: str) -> list[str]:
@@ -290,7 +312,7 @@ def _make_folder(path: str, mode: int) -> None:
     try:
         os.mkdir(path, mode)
     except (FileExistsError, FileNotFoundError):
-        os.makedirs(path, mode, exist_ok=True)
+        make_folders(path, mode)
 
 
 def _read(path: str, offset: int, limit: int = 0) -> bytes | None:

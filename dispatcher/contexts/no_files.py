@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,21 +12,18 @@ from dargs import Argument
 from dispatcher.contexts.offline import OfflineContext
 from dispatcher.errors import ConfigError
 from dispatcher.model import Launch, Member, TaskSpec
-from dispatcher.script import environment
+from dispatcher.script import environment, library
 
 if TYPE_CHECKING:
     from dispatcher.resources import Resources
 
 # What the set-up lines expect of the runner and of bash, in words that any POSIX shell knows.
-_SUPPORT = {
-    "_dp_warn": '_dp_warn() { echo "dispatcher: $2 returned $1" >&2; }',
-    "_dp_prepended": '_dp_prepended() { [ "$1" = 0 ] || echo "dispatcher: prepend_script returned $1" >&2; }',
-    "_dp_need": (
-        '_dp_need() { [ -r "$1" ] || command -v "$1" >/dev/null || '
-        '{ echo "dispatcher: source_list: $1 does not exist" >&2; exit 1; }; }\n'
-        '[ "$BASH_VERSION" ] || eval \'source() { _dp=$1; shift; . "$_dp"; }\''
-    ),
-}
+_SUPPORT = """\
+_dp_warn() { echo "dispatcher: $2 returned $1" >&2; }
+_dp_die() { echo "dispatcher: $1" >&2; exit 1; }
+_dp_prepended() { [ "$1" = 0 ] || _dp_warn "$1" prepend_script; }
+_dp_said=${TMPDIR:-/tmp}/.dispatcher.$$
+[ "$BASH_VERSION" ] || eval 'source() { _dp=$1; shift; . "$_dp"; }'"""
 
 
 class NoFilesContext(OfflineContext):
@@ -58,16 +56,23 @@ class NoFilesContext(OfflineContext):
 
     def command(self, resources: Resources, member: Member) -> str:
         """POSIX shell text that runs the task: in bash if the image has it, as on every other machine."""
-        setup = list(environment.setup(resources))
-        folder = shlex.quote(f"./{member.spec.folder}")
+        folder, is_strict = shlex.quote(f"./{member.spec.folder}"), environment.is_strict(resources)
         lines = [
-            *(text for name, text in _SUPPORT.items() if any(name in line for line in setup)),
-            *setup,
+            *environment.setup(resources),
             "set +eu",
             f"export DISPATCHER_TASK_INDEX={member.position} DISPATCHER_ATTEMPT={member.attempt}",
             f"mkdir -p {folder} || exit",
-            *(f"(cd {folder} && eval {shlex.quote(' ' + step)}) </dev/null || exit" for step in member.spec.steps),
         ]
+        for step in member.spec.steps:  # With no `||` after it, which would turn `errexit` off inside.
+            lines.append(f"(cd {folder} || exit; eval ' '{environment.step(step, resources)}) </dev/null")
+            lines.append("_dp_status=$?; [ $_dp_status = 0 ] || exit $_dp_status")
         if resources.append_script:
-            lines.append("(eval {}) || :".format(shlex.quote("\n".join(resources.append_script))))
-        return 'exec "$(command -v bash || echo sh)" -c ' + shlex.quote("\n".join(lines))
+            lines.append(
+                f"(eval {environment.script(resources.append_script, resources)}){'' if is_strict else ' || :'}"
+            )
+        text = "\n".join(lines)
+        if re.search("_dp_(module|warn|need|not_activated|prepended)", text):  # A command has little room.
+            text = "\n".join([f"_dp_is_strict={'1' if is_strict else ''}", _SUPPORT, library.load("setup.sh"), text])
+        if "_dp_be_strict" in text:
+            text = f"{library.load('strict.sh')}\n{text}"
+        return 'exec "$(command -v bash || echo sh)" -c ' + shlex.quote(text)

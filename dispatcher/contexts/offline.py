@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dispatcher.contexts.local import LocalContext
 from dispatcher.contexts.transfer import Outbox
-from dispatcher.disk import sync_files
+from dispatcher.disk import remove_tree, sync_files
 from dispatcher.model import Parcel, Run
 
 
@@ -44,15 +43,17 @@ def move_into(root: Path, moves: Iterable[tuple[Path, Path]]) -> None:
             sync_files(root, [os.path.relpath(path, root) for path in _merge(source, target)])
 
 
-def _merge(source: Path, target: Path) -> Iterator[Path]:
-    if source.is_dir():
-        if not target.is_dir():
-            target.unlink(missing_ok=True)
-            target.mkdir(exist_ok=True)
-        for name in os.listdir(source):
-            yield from _merge(source / name, target / name)
-    else:
-        if target.is_dir():
-            shutil.rmtree(target)
-        os.replace(source, target)  # Never written in place: the old file may be linked into the work dir.
-    yield target
+def _merge(top: Path, top_target: Path) -> Iterator[Path]:
+    ahead = [(top, top_target)]
+    while ahead:
+        source, target = ahead.pop()
+        if source.is_dir():
+            if not target.is_dir():
+                target.unlink(missing_ok=True)
+                target.mkdir(exist_ok=True)
+            ahead += [(source / name, target / name) for name in os.listdir(source)]
+        else:
+            if target.is_dir():
+                remove_tree(target)
+            os.replace(source, target)  # Never written in place: the old file may be linked into the work dir.
+        yield target

@@ -16,8 +16,11 @@ from typing import IO, ClassVar, TypeVar
 from dispatcher import log, paths
 from dispatcher.contexts import archive
 from dispatcher.contexts.base import Context, requirements
+from dispatcher.contexts.leftovers import Leftovers
+from dispatcher.contexts.logbox import LONG_LOG
 from dispatcher.contexts.shelf import Cache, Shelf, Source
 from dispatcher.contexts.store_cache import StoreCache
+from dispatcher.contexts.store_leftovers import StoreLeftovers
 from dispatcher.contexts.transfer import BLOCK, Inbox, Outbox
 from dispatcher.lookup import Patterns
 from dispatcher.model import RECORD_FOLDER, Launch, Parcel, Run, Want
@@ -86,6 +89,10 @@ class StoreContext(Context):
     @property
     def cache(self) -> Cache | None:
         return StoreCache(self) if self.copies_objects else None
+
+    @property
+    def leftovers(self) -> Leftovers:
+        return StoreLeftovers(self)
 
     def fetch_script(self) -> str:
         """As much of `client_script` as `store_get` needs, where a container's command has little room."""
@@ -249,9 +256,9 @@ class StoreContext(Context):
         common = Parcel(launch.tree, ".", launch.common).key if launch.common else ""
         settings = (
             f"_dp_prefix={launch.run.id} _dp_tree_id={launch.tree} _dp_common={common} "
-            f"_dp_common_outputs=({to_keep(launch.backward_common)})"
+            f"_dp_common_outputs=({to_keep(launch.backward_common)}) _dp_long_log={LONG_LOG}"
         )
-        hooks = ["tar.sh", "store.sh", "store_checkpoints.sh", *(["store_pool.sh"] if launch.seat else [])]
+        hooks = ["tar.sh", "made.sh", "store.sh", "store_checkpoints.sh", *(["store_pool.sh"] if launch.seat else [])]
         if launch.cache_size:
             settings += f" _dp_cache_size={launch.cache_size}"
             hooks.append("store_cache.sh")
@@ -296,6 +303,6 @@ def _unpack(blocks: Iterable[bytes], want: Want, inbox: Inbox) -> list[str]:
         return paths.join(want.folder, name) if name != "./" and wanted.covers(name) else None
 
     with contextlib.closing(archive.reader(blocks)) as stream:
-        taken = archive.unpack(stream, inbox, destination)
+        taken = archive.unpack(stream, inbox, destination, logs={name: (want, name) for name in want.logs})
         stream.read()  # To its end, where a checksum is compared.
         return taken

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from dispatcher import paths
+from dispatcher.contexts.logbox import LogBox
 from dispatcher.disk import begin_writing_out, create_anew, digest_of, disk_error, reflink, stamp_of, write_all
 from dispatcher.errors import ConfigError, DispatcherError, FileError, RemoteError, UnknownOutcomeError
 from dispatcher.model import RECORD_FOLDER, Input, Parcel
@@ -203,7 +204,9 @@ class Inbox:
         have: Mapping[str, int] | None = None,
         on_large: Callable[[str, int], None] = lambda path, mtime: None,
         gate: Gate | None = None,
+        logs: LogBox | None = None,
     ) -> None:
+        self.logs = logs or LogBox()
         self.work_dir = os.path.realpath(work_dir)
         self.scratch = scratch  # For temporary files; perhaps on another disk than the work dir.
         self.meter = meter or Meter()
@@ -347,27 +350,34 @@ class Inbox:
         return f"{self._folder(folder)}/{name}"
 
     def _folder(self, path: str, mode: int = 0o777) -> str:
-        if path not in self._folders:
-            full = self._target(path)
-            bound = self._bounds[path.rpartition("/")[0]]
-            if os.path.islink(full) and not os.path.isfile(full):
-                full = os.path.realpath(full)
-                if not _is_within(full, bound) and not _is_within(full, self.work_dir):
-                    if not (self._gate.leads_to_a_task(path) and os.path.isdir(full)):
-                        raise _BehindLinkError(f"{path} is a link to {full}, outside the work dir")
-                    bound = full
-            if not os.path.isdir(full):
-                if os.path.lexists(full):
-                    self._gate.make_way_for_folder(path)
-                os.makedirs(full, mode & 0o777 | 0o700, exist_ok=True)
-            self._folders[path], self._bounds[path] = full, bound
+        unknown, folder = [], path
+        while folder not in self._folders:
+            unknown.append(folder)
+            folder = folder.rpartition("/")[0]
+        for folder in reversed(unknown):
+            self._enter(folder, mode if folder == path else 0o777)
         return self._folders[path]
+
+    def _enter(self, path: str, mode: int) -> None:
+        full = self._target(path)
+        bound = self._bounds[path.rpartition("/")[0]]
+        if os.path.islink(full) and not os.path.isfile(full):
+            full = os.path.realpath(full)
+            if not _is_within(full, bound) and not _is_within(full, self.work_dir):
+                if not (self._gate.leads_to_a_task(path) and os.path.isdir(full)):
+                    raise _BehindLinkError(f"{path} is a link to {full}, outside the work dir")
+                bound = full
+        if not os.path.isdir(full):
+            if os.path.lexists(full):
+                self._gate.make_way_for_folder(path)
+            os.makedirs(full, mode & 0o777 | 0o700, exist_ok=True)
+        self._folders[path], self._bounds[path] = full, bound
 
     def _error(self, error: OSError, path: str) -> DispatcherError:
         if isinstance(error, DispatcherError):
             return error
         if error.errno in _ONE_FOLDERS_TROUBLE:
-            return UnwritableError(f"{path}: {error.strerror}")
+            return UnwritableError(f"{path[:300]}: {error.strerror}")
         return disk_error(error, self.work_dir)
 
 

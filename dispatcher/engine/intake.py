@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from dispatcher import log
 from dispatcher.config import profiles
+from dispatcher.config.defaults import Defaults
 from dispatcher.engine.request import Profile, Request
 from dispatcher.errors import ConfigError
 from dispatcher.machines.base import Machine
@@ -16,7 +17,7 @@ from dispatcher.task import Task, spec_of
 
 
 def checked_tasks(
-    tasks: Sequence[Task], resources: Resources, machine: Machine
+    tasks: Sequence[Task], resources: Resources, machine: Machine, defaults: Defaults
 ) -> tuple[list[TaskSpec], dict[str, Profile]]:
     specs, found, too_long = [], dict[str, Profile](), []
     for index, task in enumerate(tasks):
@@ -28,7 +29,7 @@ def checked_tasks(
             if needs is NO_NEEDS:
                 continue
             if needs.profile and needs.profile not in found:
-                found[needs.profile] = Profile.of(profiles.overlay_of(task.resources), resources, machine)
+                found[needs.profile] = Profile.of(profiles.overlay_of(task.resources), resources, machine, defaults)
             own = found[needs.profile].resources if needs.profile else resources
             _require_fit(needs, own)
             if own.walltime and needs.seconds > (own.walltime_seconds or 0):

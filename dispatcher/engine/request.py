@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from dispatcher import paths
 from dispatcher.config import profiles, units
-from dispatcher.config.checking import require_plain
+from dispatcher.config.checking import Checker, require_plain
+from dispatcher.config.defaults import OURS, Defaults
 from dispatcher.config.loadable import File
 from dispatcher.errors import ConfigError, RecordError
 from dispatcher.machines.base import Machine
@@ -39,7 +40,7 @@ class OnChange(str, Enum):
 class Options:
     dry_run: bool = False
     exit_on_submit: bool = False
-    clean: Cleaning = Cleaning.ALWAYS
+    clean: Cleaning = Cleaning.AUTOMATIC
     check_interval: float = 30
     continue_on_failure: bool = True
     rerun: bool = False
@@ -94,7 +95,7 @@ def _stale_outputs(word: str) -> StaleOutputs:
 
 def _cleaning(clean: bool | str) -> Cleaning:
     if isinstance(clean, bool):
-        return Cleaning.ALWAYS if clean else Cleaning.NEVER
+        return Cleaning.AUTOMATIC if clean else Cleaning.NEVER
     try:
         return Cleaning(clean)
     except ValueError:
@@ -127,9 +128,10 @@ class Profile(NamedTuple):
     resources: Resources
 
     @classmethod
-    def of(cls, overlay: dict[str, Any], base: Resources, machine: Machine) -> Profile:
+    def of(cls, overlay: dict[str, Any], base: Resources, machine: Machine, defaults: Defaults) -> Profile:
         laid_over = Resources.deserialize(profiles.lay_over(base.serialize(), overlay))
-        return cls(overlay, _checked(machine, laid_over, quiet=overlay.keys() <= base.serialize().keys() - {"kwargs"}))
+        has_only_known_keys = overlay.keys() <= base.serialize().keys() - {"kwargs"}
+        return cls(overlay, _checked(machine, laid_over, defaults, quiet=has_only_known_keys))
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,10 @@ class Request:
     @property
     def reach(self) -> Reach:
         return Reach((spec.folder for spec in self.specs), self.backward_common)
+
+    def wants_all_of(self, spec: TaskSpec) -> bool:
+        """Whether all that a task makes in its folder comes home, as no output is declared."""
+        return not (spec.results or self.backward_common)
 
     @property
     def allows_absent(self) -> bool:
@@ -252,18 +258,20 @@ def work_dir_of(machine: Machine, work_base: File) -> Path:
     return Path(machine.context.local_root, base).resolve()
 
 
-def resources_for(machine: Machine, resources: Resources) -> Resources:
+def resources_for(machine: Machine, resources: Resources, defaults: Defaults = OURS) -> Resources:
     """A copy of the resources that this machine can render and run."""
-    checked = _checked(machine, resources)
+    checked = _checked(machine, resources, defaults)
     checked.pool = _is_switched_on("DISPATCHER_POOL") or checked.pool
     return checked
 
 
-def _checked(machine: Machine, resources: Resources, quiet: bool = False) -> Resources:
-    checked = checked_for(resources, machine.option_fields(), quiet)
+def _checked(machine: Machine, resources: Resources, defaults: Defaults, quiet: bool = False) -> Resources:
+    checked = checked_for(resources, machine.option_fields(), quiet, defaults)
+    if checked.strategy["strict_shell"] is None:
+        checked.strategy["strict_shell"] = defaults.strict_shell
     if template := checked.strategy["customized_script_header_template_file"]:
         checked.strategy["customized_script_header_template_file"] = os.path.abspath(os.path.expanduser(template))
-    header.check(checked)
+    header.check(checked, Checker(defaults=defaults))
     environment.check(checked)
     list(container.lines(checked))
     if checked.container and not machine.starts_containers:

@@ -60,6 +60,7 @@ class Target:
             "identity": home.identity,
         }
         self.context.prepare(run, json.dumps(manifest).encode() + b"\n")
+        self.context.set_access(run)
 
     def is_foreign(self, job: JobState) -> bool:
         """Whether it went to another cluster that shares this disk. Here its id would be a stranger's."""

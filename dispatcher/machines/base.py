@@ -32,6 +32,7 @@ else:
 
 # Profiles are often copied between machines, so these keys may stand under any context.
 _SSH_KEYS = ("hostname", "username", "password", "port", "timeout", "key_filename", "passphrase")
+_ONLY_IF_SET = ("cache_size", "leftovers_size", "private_folders")  # Few configs have them; dpdispatcher's none.
 _TIME_TO_STORE = 600
 
 
@@ -69,7 +70,11 @@ class Machine(Loadable):
         create_remote_root: bool = False,
         commands: Mapping[str, str | None] | None = None,
         cache_size: str | int | None = None,
+        leftovers_size: str | int = "10G",
+        private_folders: bool = True,
     ) -> None:
+        if not (context or context_type) and isinstance(remote_profile, Mapping) and remote_profile.get("hostname"):
+            raise ConfigError("machine: remote_profile names a host, so give context_type, such as SSHContext")
         given = {
             "batch_type": type(self).__name__,
             "context_type": context_type or ("Local" if remote_root else "LazyLocal"),
@@ -83,10 +88,12 @@ class Machine(Loadable):
             "create_remote_root": create_remote_root,
             "commands": commands,
             "cache_size": cache_size,
+            "leftovers_size": leftovers_size,
+            "private_folders": private_folders,
         }
         if context:
             given.update(context.serialize())
-        checker = Checker()
+        checker = Checker(defaults=self._defaults)
         values = _check(given, checker, "machine", type(self), type(context) if context else None)
         checker.finish()
         self.retry_count: int = values["retry_count"]
@@ -94,6 +101,7 @@ class Machine(Loadable):
         self.filesystem_grace: str | float = values["filesystem_grace"]
         self.commands: dict[str, str | None] = values["commands"]
         self.cache_size: str | int | None = values["cache_size"]
+        self.leftovers_size: str | int = values["leftovers_size"]
         self.context: Context = context or plugins.load(plugins.CONTEXTS, values["context_type"])(values)
         self.context.remote_profile = values["remote_profile"]
         self.validate()
@@ -330,9 +338,12 @@ class Machine(Loadable):
             "outage_timeout": self.outage_timeout,
             "filesystem_grace": self.filesystem_grace,
             "commands": dict(self.commands),
+            "cache_size": self.cache_size,
+            "leftovers_size": self.leftovers_size,
         }
-        if self.cache_size is not None:
-            result["cache_size"] = self.cache_size
+        for field in schema.machine_fields():
+            if field.name in _ONLY_IF_SET and result[field.name] == field.default:
+                del result[field.name]
         if redact:
             fields = [*self.context.profile_fields(), *self.profile_fields()]
             result["remote_profile"] = secrets.redact(self.remote_profile, fields)
@@ -350,9 +361,9 @@ class Machine(Loadable):
         if legacy.refuse(legacy.MACHINE, "batch_type", data, checker, path):
             return None
         values = _check(data, checker, path)
-        if values.get("cache_size") is None:  # A plug-in's own constructor may not know it.
-            values.pop("cache_size", None)
-        return None if len(checker.problems) > before else cls(**values)
+        if len(checker.problems) > before or not isinstance(data, Mapping):
+            return None
+        return cls(**{key: value for key, value in values.items() if key in data})
 
 
 def _is_named(job: QueuedJob, pattern: str) -> bool:

@@ -6,7 +6,7 @@ from dispatcher.model import Presence
 from dispatcher.record.attempts import Attempt
 from dispatcher.record.last_words import Words
 from dispatcher.record.state import JobState, State
-from dispatcher.record.values import Exit, Phase
+from dispatcher.record.values import Exit, Phase, Unstored
 from dispatcher.script.layout import NAME_SEPARATOR, Event, ScriptEnd, TaskEnd
 
 MAX_WARNINGS = 5
@@ -57,6 +57,16 @@ def _apply(state: State, job: JobState, time: float, event: Event, rest: str, no
             task = job.task_at(int(number))
             if answer == "1" and not task.is_done:
                 task.checkpoint = task.checkpoint._replace(was_saved=True)
+        case Event.WHOLE if job.speaks_of(int(rest)):
+            task = job.task_at(int(rest))
+            task.checkpoint = task.checkpoint._replace(may_be_torn=False)
+        case Event.APPEND:
+            job.append_failure, state.unappended[job.name] = rest, job
+            if not rest:
+                del state.unappended[job.name]
+        case Event.UNSTORED:
+            count, size, names = rest.split(" ", 2)
+            job.unstored += (Unstored(int(count), int(size), tuple(names.split(NAME_SEPARATOR)[1:])),)
         case Event.SAID:
             number, stream, is_cut, text = rest.split(" ", 3)
             words = Words.from_event(stream, is_cut == "1", text)
@@ -118,7 +128,7 @@ def _started(state: State, job: JobState, number: int, time: float) -> None:
     if not job.speaks_of(number):
         return
     if task.spec.checkpoints:
-        task.checkpoint = task.checkpoint._replace(is_remote=True)
+        task.checkpoint = task.checkpoint._replace(is_remote=True, may_be_torn=True)
     if task.part:
         task.part.expected = None
     if job.pool and task.phase is Phase.LIVE:

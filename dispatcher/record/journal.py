@@ -16,7 +16,7 @@ import msgspec
 from dispatcher.disk import disk_errors, sync_if_possible, write_all
 from dispatcher.errors import RecordError
 
-FORMAT = 2
+FORMAT = 3
 
 _CHECKSUM = b'{"crc":"%08x",'
 _PREFIX = len(_CHECKSUM % 0)

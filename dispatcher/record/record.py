@@ -15,7 +15,7 @@ from dispatcher import log
 from dispatcher.bulk import in_bulk
 from dispatcher.disk import disk_errors, sync_if_possible
 from dispatcher.errors import RecordError
-from dispatcher.record import entries, folders, format1, snapshot
+from dispatcher.record import entries, folders, format1, format2, snapshot
 from dispatcher.record.entries import Entry
 from dispatcher.record.journal import FORMAT, DamageError, Journal, RewrittenError
 from dispatcher.record.lock import DriverLock
@@ -54,6 +54,10 @@ class Record:
     @property
     def scratch(self) -> Path:
         return self.path.with_suffix(".tmp")
+
+    def logs_of(self, run_id: str) -> str:
+        """The folder for the logs of a run's tasks and jobs."""
+        return f"{self.folder}/logs/{run_id}"
 
     @property
     def size(self) -> int:
@@ -152,10 +156,8 @@ class Record:
 def decode(journal: Journal, lines: Iterable[dict[str, Any]], state: State) -> Iterator[Entry]:
     """A journal's lines as entries of the current format. `state` is what the lines before each have come to."""
     for line in lines:
-        if journal.format == 1:
-            yield from format1.translate(line, state)
-        else:
-            yield entries.from_json(line)
+        for entry in format1.translate(line, state) if journal.format == 1 else [entries.from_json(line)]:
+            yield from format2.translate(entry, state) if journal.format <= 2 else [entry]
 
 
 def paths_in(work_dir: Path, known: folders.Folders | None = None) -> list[Path]:

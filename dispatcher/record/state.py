@@ -20,11 +20,13 @@ from dispatcher.record.values import (
     Failure,
     Files,
     Home,
+    KeptLot,
     LogOffset,
     Phase,
     Raised,
     Settings,
     Stage,
+    Unstored,
 )
 from dispatcher.script.layout import TaskEnd
 
@@ -197,6 +199,8 @@ class JobState:
     last_success: float | None = None
     gave_up_on: str = ""  # The node on which it stopped taking tasks, as they kept failing.
     warnings: tuple[str, ...] = ()
+    append_failure: str = ""  # What went wrong with its `append_script`.
+    unstored: tuple[Unstored, ...] = ()
     offset: int = 0  # Of the events read so far.
     heard: float = 0.0  # When the last of them came.
 
@@ -302,6 +306,7 @@ class RunFolder:
     address: str
     ready: bool = False
     is_thinned: bool = False
+    is_kept: bool = False  # The user has asked not to clean it.
 
 
 @dataclass
@@ -328,6 +333,7 @@ class State:
     run: RunFolder | None = None
     known_runs: set[str] = field(default_factory=set)
     to_clean: dict[str, str] = field(default_factory=dict)  # Addresses of retired runs, by id.
+    lots: dict[str, KeptLot] = field(default_factory=dict)  # By run.
     trees: dict[str, Tree] = field(default_factory=dict)
     tasks: dict[str, TaskState] = field(default_factory=dict)  # The current version of each, by uid.
     later_versions: dict[str, TaskState] = field(default_factory=dict)  # Those of them that are, by first uid.
@@ -353,6 +359,7 @@ class State:
     finished: dict[str, TaskState] = field(default_factory=dict)
     logs_due: dict[str, TaskState] = field(default_factory=dict)  # Failed; the logs are not home yet.
     failing: dict[str, TaskState] = field(default_factory=dict)  # Ended without success, in a job that is live.
+    unappended: dict[str, JobState] = field(default_factory=dict)  # With an `append_failure` that is not charged.
     unannounced: dict[str, TaskState] = field(default_factory=dict)  # Home, and `on_task_done` has not had it.
     unsynced: list[TaskState] = field(default_factory=list)  # Collected, perhaps only into memory.
     counts: Counter[Phase] = field(default_factory=Counter)  # Of the listed tasks.

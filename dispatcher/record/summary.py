@@ -29,6 +29,11 @@ def of(state: State, details: bool = False, unlisted: bool = False) -> dict[str,
         "machine": state.settings.machine["batch_type"] if state.settings else None,
         "remote": state.run and f"{state.run.address.partition(' ')[2]} ({state.run.id})",
         "began": state.began,
+        "leftovers": [
+            {"location": lot.location, "files": lot.files, "size": lot.size, "until": lot.until}
+            for run, lot in state.lots.items()
+            if run not in state.to_clean
+        ],
         "counts": results.counts_of(state),
         "unlisted_results": len(results.unlisted_results(state)),
         "reasons": results.reasons_of(state),

@@ -51,7 +51,8 @@ class Ending(str, Enum):
 
 
 class Cleaning(str, Enum):
-    ALWAYS = "always"
+    AUTOMATIC = "automatic"  # What has no copy is kept as leftovers.
+    ALWAYS = "always"  # That goes too.
     NEVER = "never"
     ON_SUCCESS = "on_success"
 
@@ -116,6 +117,7 @@ class Checkpoint(NamedTuple):
     home: Files = ()  # As they last came home.
     sent: tuple[Input, ...] | None = None  # Those as they went out again, if they have.
     was_saved: bool = False  # By any attempt.
+    may_be_torn: bool = False  # The remote ones.
 
     @property
     def is_due_out(self) -> bool:
@@ -160,3 +162,22 @@ class LogOffset(NamedTuple):
     size: int
     mtime: int
     crc: int  # Of its last 4,096 bytes.
+
+
+class KeptLot(NamedTuple):
+    """The leftovers of a run."""
+
+    name: str
+    address: str  # Of the machine.
+    location: str
+    files: int
+    size: int
+    until: float
+
+
+class Unstored(NamedTuple):
+    """Undeclared files that a job with a disk of its own had no room for."""
+
+    files: int = 0
+    size: int = 0
+    names: tuple[str, ...] = ()  # The first hundred of each task.

@@ -9,10 +9,20 @@ _dp_keep_checkpoints_meanwhile() { :; }
 
 _dp_list_checkpoints() { _dp_find "$_dp_tree/$_dp_dir" "-printf '%T@ %s %p\\n'" "${_dp_saves[@]}"; }
 _dp_sum_checkpoints() { _dp_find "$_dp_tree/$_dp_dir" '-exec cksum {} +' "${_dp_saves[@]}" | PATH=$_dp_path sort; }
+_dp_identify_checkpoints() { _dp_find "$_dp_tree/$_dp_dir" '-exec stat -L -c %y/%i:%w:%n {} +' "${_dp_saves[@]}"; }
+
+# A task that a signal has ended may have been half way through a file, unless it puts each in place by renaming.
+_dp_checkpoints_are_whole() {
+    local PATH=$_dp_path both same_files untouched
+    ((_dp_code > 128)) && [[ $_dp_first_sum ]] || return 0
+    both=$_dp_first_identities$'\n'$(_dp_identify_checkpoints)
+    same_files=$(cut -d / -f 2- <<<"$both" | sort | uniq -d | wc -l) untouched=$(sort <<<"$both" | uniq -d | wc -l)
+    [[ $_dp_first_identities ]] && ((same_files == untouched))
+} 2>/dev/null
 
 _dp_before_checkpoints() {
     [[ $_dp_saves ]] || return 0
-    _dp_first_listing=$(_dp_list_checkpoints) _dp_first_sum=$(_dp_sum_checkpoints)
+    _dp_first_listing=$(_dp_list_checkpoints) _dp_first_sum=$(_dp_sum_checkpoints) _dp_first_identities=$(_dp_identify_checkpoints)
     printf '%s _dp_first_listing=%q' "$_dp_next" "$_dp_first_listing" 2>/dev/null >|"$_dp_tmp/saves.$_dp_slot"
 }
 
@@ -25,6 +35,7 @@ _dp_after_checkpoints() {
     local listing sum
     listing=$(_dp_list_checkpoints)
     [[ $listing && $listing != "$_dp_first_listing" ]] && _dp_event "saved $_dp_i 1"
+    _dp_checkpoints_are_whole && _dp_event "whole $_dp_i"
     _dp_keep_checkpoints
     PATH=$_dp_path rm -f "$_dp_tmp/keeping.$_dp_slot"
     sum=$(_dp_sum_checkpoints)

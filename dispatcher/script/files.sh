@@ -4,7 +4,8 @@
 # A folder that is not there has no files. One that cannot be entered may have: status 75 means try later.
 enter() {
     cd "$1" 2>/dev/null && return
-    [[ $(cd "$1" 2>&1) == *'No such file'* ]] && exit 0
+    # shellcheck disable=SC2164
+    case $(cd "$1" 2>&1) in *'No such file'* | *'Not a directory'*) exit 0 ;; esac
     cd "$1" || exit 75
 }
 
@@ -41,11 +42,11 @@ create_files() {
     return "${PIPESTATUS[0]}"
 }
 
-# NUL-ended starting points in; the NUL-ended files below them, an empty name, then the folders, out.
+# NUL-ended starting points in, up to an empty one; the NUL-ended files below them, an empty name, then the folders, out.
 list_files() {
     local name found=()
     enter "$1"
-    while IFS= read -r -d '' name; do
+    while IFS= read -r -d '' name && [[ $name ]]; do
         [[ -e $name ]] && found+=("$name")
     done
     ((${#found[@]})) || return 0
@@ -57,6 +58,18 @@ list_files() {
             grep -viE 'loop|cycle|levels of symbolic|no such file' | grep '^find:' >&2 && return 1
         printf '\0'
     done 3>&1
+}
+
+# list_logs FOLDER MOST_BYTES: NUL-ended names in; those of the files that are neither empty nor longer out.
+list_logs() {
+    local name found=()
+    enter "$1"
+    while IFS= read -r -d '' name; do
+        [[ -f $name && -s $name && -r $name ]] && found+=("$name")
+    done
+    ((${#found[@]})) || return 0
+    # shellcheck disable=SC2016
+    printf '%s\0' "${found[@]}" | xargs -0 "$BASH" -c 'find -L "$@" ! -size "+$0c" -print0' "$2" 2>/dev/null || :
 }
 
 # send_files FOLDER MAY_COMPRESS: NUL-ended names in, an archive out. The list is kept in

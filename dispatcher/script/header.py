@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dispatcher import log
 from dispatcher.config import reading
+from dispatcher.config.checking import Checker
 from dispatcher.errors import ConfigError
 from dispatcher.resources import Resources
 
@@ -30,9 +30,10 @@ def user_lines(resources: Resources) -> list[str]:
     return [*(template_lines(resources) or []), *flag_lines(resources)]
 
 
-def check(resources: Resources) -> None:
-    """Raise for a template that cannot be filled in, and warn of flags that will do nothing."""
+def check(resources: Resources, checker: Checker) -> None:
+    """Raise for a template that cannot be filled in. A flag without a prefix is a command, which ends the header."""
     template_lines(resources)
     for flag in flag_lines(resources):
         if flag.lstrip().startswith("-"):
-            log.warn(f"resources.custom_flags: {flag!r} has no effect without its prefix, such as #SBATCH")
+            checker.slip("resources.custom_flags", f"{flag!r} has no effect without its prefix, such as #SBATCH")
+    checker.finish()

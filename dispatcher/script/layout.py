@@ -16,7 +16,7 @@ BLOBS = "blobs"
 FENCED = b"fenced\n"
 CLOSED = b"closed\n"
 
-NAME_SEPARATOR = "\x1f"  # In a `wrote` event.
+NAME_SEPARATOR = "\x1f"  # In a `wrote` or an `unstored` event.
 
 _MARK = ".ok."
 
@@ -36,6 +36,9 @@ class Event(str, Enum):
     ALIVE = "alive"
     WROTE = "wrote"
     LACKS = "lacks"
+    APPEND = "append"
+    WHOLE = "whole"
+    UNSTORED = "unstored"
     SICK = "sick"
     WARN = "warn"
     EXPIRED = "expired"
@@ -83,6 +86,10 @@ def placeholders() -> dict[str, bytes]:
 
 def tree(tree_id: str) -> str:
     return f"work.{tree_id}"
+
+
+def is_tree(name: str) -> bool:
+    return name.startswith(tree(""))
 
 
 def intent(launch: str) -> str:
@@ -165,6 +172,11 @@ def scheduler_report(launch: str) -> str:
 
 def replica_report(job: str) -> str:
     return f"{LOGS}/{job}.replicas"
+
+
+def is_job_output(name: str) -> bool:
+    """Whether a file in the run's folder has what a job or its scheduler printed."""
+    return name.startswith(f"{LOGS}/d") and not name.endswith((".beat", ".prolog")) and _MARK not in name
 
 
 def job_of_mark(log_name: str) -> str | None:

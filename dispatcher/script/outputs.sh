@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154,SC2034
+# shellcheck shell=bash disable=SC2154,SC2034,SC2015
 # What the runner learns of a task's outputs: that they are there, how many, and that nothing is still writing them.
 
 # _dp_matching PATTERN...: NUL-ended names.
@@ -71,6 +71,9 @@ _dp_count_outputs() {
     fi
 }
 
+# Bash 3.2 does not know **, and later ones take exponential time over several.
+_dp_can_expand() { [[ $1 != *'**'* ]] || { [[ $1 != *'**'*'**'* ]] && shopt -s globstar 2>/dev/null; }; }
+
 # In a subshell. Prints no more than the number of files that match, and fails if nothing does.
 _dp_count() {
     local file matches=() folders=() count=0 IFS=
@@ -78,8 +81,8 @@ _dp_count() {
     set +f
     shopt -u dotglob failglob nocaseglob
     cd "$_dp_tree/$_dp_dir" 2>/dev/null || return
-    # Bash 3.2 cannot expand **; the driver checks those patterns when it collects.
-    [[ $1 != *'**'* ]] || shopt -s globstar 2>/dev/null || { echo 0; return; }
+    # The driver checks these when it collects.
+    _dp_can_expand "$1" || { echo 0; return; }
     # shellcheck disable=SC2206
     if [[ -e ./$1 ]]; then matches=("./$1"); else matches=(./$1); fi
     [[ ${#matches[@]} -gt 1 || -e ${matches[0]} ]] || return
@@ -147,7 +150,7 @@ _dp_end_leftovers() {
     fi
     if [[ $_dp_end == ok ]] && _dp_list_leftovers; then
         _dp_event "warn task $_dp_dir left processes running in the background"
-        if [[ $(_dp_describe_outputs) != "$before" ]] || _dp_has_output_open; then _dp_end=background; fi
+        if [[ $(_dp_describe_outputs) != "$before" ]] || _dp_has_output_open || _dp_has_more_to_run; then _dp_end=background; fi
     fi
     # One that has left the group may be meant to stay, unless it would spoil an output.
     [[ $_dp_end == background ]] && for group in $_dp_leftovers; do kill -KILL "${group##*/}" 2>/dev/null; done
@@ -176,6 +179,17 @@ _dp_list_leftovers() {
 }
 
 _dp_describe_outputs() { _dp_find "$_dp_tree/$_dp_dir" '-exec ls -lnL {} +' "${_dp_outputs[@]}" ${_dp_more:+"${_dp_maybe[@]}"}; }
+
+# A shell that is about to be killed with the task's group is a part of the command that has yet to run.
+_dp_has_more_to_run() {
+    local process line
+    [[ $_dp_is_strict ]] && for process in $_dp_leftovers; do
+        [[ $process/exe -ef $BASH || $process/exe -ef /bin/sh ]] && read -r line 2>/dev/null <"$process/stat" || continue
+        line=${line##*) } line=${line#* * }
+        [[ "$_dp_left " == *" ${line%% *} "* ]] && return
+    done
+    return 1
+}
 
 # The logs do not count: every process of the task has them open.
 _dp_has_output_open() {

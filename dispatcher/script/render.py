@@ -10,13 +10,16 @@ from dataclasses import dataclass
 
 from dispatcher import paths
 from dispatcher.config import units
-from dispatcher.model import JobVariables, Launch, Member, Parcel, fingerprint
+from dispatcher.model import JobVariables, Launch, Member, Parcel, fingerprints_so_far
+from dispatcher.resources import Resources
 from dispatcher.script import container, environment, header, layout, library
-from dispatcher.script.words import block, quote
+from dispatcher.script.words import quote
 
 LONG_LIST = 100  # A list of more common inputs is written once for their tree, and not for each launch.
 _RUNNER = (
     "runner.sh",
+    "setup.sh",
+    "strict.sh",
     "slot.sh",
     "stopping.sh",
     "deadline.sh",
@@ -69,6 +72,7 @@ def script(launch: Launch, frame: Frame) -> str:
         f"if {who.chief}; then _dp_chief=1; else _dp_chief=0; fi",
         f"_dp_common_patterns=({to_keep(launch.backward_common)})",
         f"_dp_common_list=$_dp_run/{_common_list_of(launch)}",
+        f"_dp_is_strict={'1' if environment.is_strict(resources) else ''}",
         "set --",
         *map(library.load, _RUNNER),
         *_dealer(launch, frame),
@@ -80,8 +84,7 @@ def script(launch: Launch, frame: Frame) -> str:
         "_dp_run_tasks",
     ]
     if resources.append_script:
-        appended = f'(cd "$_dp_tree" && eval {block(resources.append_script)})'
-        lines.append(f"if ((!_dp_failed)); then {appended}; _dp_report $? append_script; fi")
+        lines.append(f"_dp_append {environment.script(resources.append_script, resources)}")
     return "\n".join([*lines, "_dp_finish", ""])
 
 
@@ -110,7 +113,7 @@ def task_lists(launch: Launch, packed: bool = False, checked: bool = False) -> d
     """
     lists = {}
     for name, members in launch.jobs.items():
-        entries = (_task(number, member, packed) for number, member in enumerate(members))
+        entries = (_task(number, member, launch.resources, packed) for number, member in enumerate(members))
         if launch.seat or launch.has_shares:
             entries = (
                 _for_a_dealer(launch, each, entry, checked) for each, entry in zip(members, entries, strict=True)
@@ -175,26 +178,33 @@ def _to_look_for(member: Member) -> tuple[list[str], list[str]]:
     return inputs, []
 
 
-def _task(number: int, member: Member, packed: bool) -> str:
+def _task(number: int, member: Member, resources: Resources, packed: bool) -> str:
     spec = member.spec
     # A step's tag names the steps up to it, so it counts for nothing once one of those is edited.
-    step_tags = [f"{member.tag}.{fingerprint(spec.steps[: i + 1], 8)}" for i in range(len(spec.steps) - 1)]
+    step_tags = [f"{member.tag}.{each}" for each in fingerprints_so_far(spec.steps[:-1], 8)]
+    steps = " ".join(environment.step(each, resources) for each in spec.steps)
     text = (
         f"_dp_i={number} _dp_tag={member.tag} _dp_dir={quote(spec.folder)} "
         f"_dp_out={quote(spec.outlog or '')} _dp_err={quote(spec.errlog or '')} "
         f"_dp_index={member.position} _dp_attempt={member.attempt} "
-        f"_dp_steps=({' '.join(map(quote, spec.steps))}) _dp_marks=({' '.join(step_tags)}) "
-        f"_dp_outputs=({' '.join(map(quote, spec.outputs))})"
+        f"_dp_steps=({steps}) _dp_marks=({' '.join(step_tags)}) "
+        f"_dp_outputs=({_patterns(spec.outputs)})"
     )
     simple = _ONE_PROGRAM.fullmatch(spec.steps[0]) if len(spec.steps) == 1 else None
     text += f" _dp_program={simple[1] if simple else ''}"
     text += " _dp_more="
     if spec.checkpoints or spec.optional:
-        text += f"1 _dp_saves=({to_keep(spec.checkpoints)}) _dp_maybe=({' '.join(map(quote, spec.optional))})"
+        text += f"1 _dp_saves=({to_keep(spec.checkpoints)}) _dp_maybe=({_patterns(spec.optional)})"
     if packed:
         pack = Parcel("", spec.folder, spec.inputs).key if spec.inputs else ""
         text += f" _dp_pack={pack} _dp_shared={int(member.shared)} _dp_keep=({to_keep(spec.results)})"
+        if member.shared:
+            text += f" _dp_sent=({_patterns(spec.forward)})"
     return text
+
+
+def _patterns(patterns: tuple[str, ...]) -> str:
+    return " ".join(quote(paths.simplified(each)) for each in patterns)
 
 
 def to_keep(patterns: tuple[str, ...]) -> str:

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154
+# shellcheck shell=bash disable=SC2154,SC2016
 # The runner: claims a job, runs its tasks in slots, and writes tags and events. Bash 3.2 or newer.
 #
 # render.py sets the _dp_ variables and calls _dp_begin, _dp_run_tasks and _dp_finish. The user's
@@ -9,7 +9,7 @@
 # Descriptors: 191 the task list, 192 a lock on it, 193 the watchdog's wake-up, 194 and 195 a slot's tether,
 # 196 to 198 the dealer's.
 
-_dp_failed=0 _dp_how=setup _dp_kill_after=20 _dp_path=$PATH _dp_requeued=0 _dp_user_trap='' _dp_tmp=''
+_dp_failed=0 _dp_how=setup _dp_kill_after=20 _dp_path=$PATH _dp_requeued=0 _dp_user_trap='' _dp_tmp='' _dp_text=''
 _dp_steps_are_watched=0 _dp_pool='' _dp_cpus='' _dp_has_dealer=0 _dp_sprinting=0 _dp_eval='eval --'
 
 # The submit ran in the C locale, which is not the tasks' business.
@@ -28,6 +28,10 @@ _dp_claim() {
     [[ $holder ]] || read -r holder 2>/dev/null <"$file" || { sleep 1 && read -r holder 2>/dev/null <"$file"; }
     if [[ -z $holder && -d ${file%/*} ]]; then
         echo "dispatcher: cannot write $file: is the disk full, or read-only here?" >&2
+        exit 1
+    fi
+    if [[ -d $_dp_run && ! -x $_dp_run ]]; then
+        echo "dispatcher: this job runs as $(id -un), and may not enter $_dp_run: set private_folders to false" >&2
         exit 1
     fi
     [[ $holder == "$_dp_id" ]]
@@ -75,21 +79,57 @@ _dp_die() {
     exit 1
 }
 
-_dp_report() { ((!$1)) || _dp_warn "$@"; }
-
 _dp_prepended() {
-    if (($1)) && ! "$BASH" -O extglob -n -c "$_dp_text" 2>/dev/null; then _dp_die "prepend_script has a syntax error"; fi
-    _dp_report "$1" prepend_script
+    set +e
+    ((!$1)) || _dp_text_is_valid || exit 2
+    ((!$1)) || _dp_warn "$1" prepend_script
 }
 
-# Like source, look on PATH for a name without a slash.
-_dp_need() {
-    local folder IFS=:
-    [[ -r $1 ]] && return
-    if [[ $1 != */* ]]; then
-        for folder in $PATH; do [[ -f $folder/$1 ]] && return; done
+_dp_text_is_valid() { "$BASH" -O extglob -n -c "$_dp_text" 2>/dev/null; }
+
+_dp_explain_prepend_script() {
+    _dp_name_failed_part "$1"
+    if ! _dp_text_is_valid; then
+        _dp_event "warn prepend_script has a syntax error"
+    elif [[ $_dp_failed_part ]]; then
+        _dp_event "warn prepend_script: $_dp_failed_part"
     fi
-    _dp_die "source_list: $1 does not exist on $HOSTNAME"
+}
+
+# _dp_name_failed_part STATUS: sets $_dp_failed_part to words on the part of a command that failed so, if one did.
+_dp_name_failed_part() {
+    local note
+    _dp_failed_part=''
+    [[ -s $_dp_parts ]] || return 0
+    while IFS= read -r -d '' note; do
+        [[ $note == "$1 "* ]] || continue
+        # Without what strict.py has added.
+        note=${note#* } note=${note//trap \'_dp_lost_its_reader*\' EXIT; /}
+        [[ $note == '( '*' )' ]] && note=${note:2:${#note}-4}
+        [[ $note == 'return "$1"' || $note == _dp_end_relaxing* ]] && note="source"
+        [[ $note == *_dp_* ]] && continue
+        _dp_failed_part="\`${note:0:150}\` returned $1; \`|| true\` after it, or strategy.strict_shell: false, allows that"
+        break
+    done <"$_dp_parts"
+    : >|"$_dp_parts"
+}
+
+# The driver takes a script that has begun and not ended for a failure, whatever stopped it.
+_dp_append() {
+    local status
+    ((_dp_failed)) && return
+    [[ $_dp_is_strict ]] && _dp_event "append it did not come to its end"
+    (cd "$_dp_tree" || exit; _dp_text=$1; set --; eval "$_dp_text")
+    status=$?
+    if [[ -z $_dp_is_strict ]]; then
+        ((!status)) || _dp_warn "$status" append_script
+    elif ((status)); then
+        _dp_name_failed_part "$status"
+        _dp_event "append ${_dp_failed_part:-it ended with status $status}"
+        _dp_failed=1
+    else
+        _dp_event "append "
+    fi
 }
 
 _dp_begin() {
@@ -110,6 +150,8 @@ _dp_begin() {
     _dp_open_pipes 2>/dev/null || { ulimit -Sn 256 2>/dev/null && _dp_open_pipes; } ||
         { rm -rf "$_dp_tmp"; _dp_tmp=''; _dp_die "a job needs 256 open files, and ulimit -n allows $(ulimit -n)"; }
     export DISPATCHER_JOB=$_dp_name
+    # shellcheck disable=SC2034
+    _dp_parts=$_dp_tmp/parts _dp_said=$_dp_tmp/said
     _dp_find_deadline
     # In a process group of its own and disowned: it must outlive a kill of this shell's group,
     # and a `wait` in the user's set-up must not wait for it.
@@ -129,7 +171,7 @@ _dp_open_pipes() { exec 192<>"$_dp_tmp/lock" 193<>"$_dp_tmp/wake" && _dp_open_de
 
 _dp_run_tasks() {
     if [[ -o pipefail ]]; then _dp_pipefail=-o; else _dp_pipefail=+o; fi
-    set +euCk +o pipefail
+    set +eEuCk +o pipefail
     IFS=$' \t\n'
     _dp_devices=() _dp_slot_pids=()
     trap - ERR
@@ -178,13 +220,15 @@ _dp_finish() {
 _dp_exit() {
     local status=$?
     trap '' TERM USR1 USR2 XCPU INT
-    set +euCk
+    set +euCk +o pipefail
+    trap - ERR
     if [[ $_dp_tmp ]]; then
         [[ -s $_dp_tmp/told ]] && read -r _dp_how <"$_dp_tmp/told"
         [[ -s $_dp_tmp/stop ]] && read -r _dp_how <"$_dp_tmp/stop"
         _dp_signal_tasks KILL
         _dp_tell_dealer left
     fi
+    [[ $_dp_how == setup && $_dp_text ]] && _dp_explain_prepend_script "$status"
     [[ $_dp_user_trap ]] && (eval "$_dp_user_trap"; exit "$status")
     [[ $_dp_how == setup && $status == 0 ]] && status=1
     # Only the chief writes events, and the scheduler may forget how the other replicas ended.

@@ -62,6 +62,7 @@ _dp_run_slot() {
 
 _dp_open_slot() {
     _dp_slot=$1 _dp_file=$_dp_tmp/slot.$1 _dp_known='' _dp_exec='' _dp_stopped=0 _dp_result=0
+    _dp_parts=$_dp_tmp/parts.$1
     _dp_pid='' _dp_left='' _dp_saw_purge=0 _dp_listed_size=0 _dp_keeps_tasks='' _dp_untagged=''
     ((_dp_chief)) && declare -F _dp_keep_task >/dev/null && _dp_keeps_tasks=1
     _dp_has_more_to_do=$_dp_keeps_tasks${_dp_common_patterns:+1}
@@ -185,6 +186,7 @@ _dp_make_folders() {
 
 _dp_after_task() {
     [[ $_dp_end == exit ]] && _dp_tag_steps
+    _dp_name_failed_part "$_dp_code"
     _dp_untagged=''
     [[ $_dp_left ]] && _dp_end_leftovers
     [[ $_dp_end == ok ]] && ((!_dp_replicated)) && _dp_check_outputs
@@ -195,6 +197,7 @@ _dp_after_task() {
         _dp_end="exit its results could not be stored" _dp_code=1 _dp_counted=''
     fi
     [[ $_dp_end == ok ]] && ((!_dp_replicated)) && : >|"$_dp_run/tags/$_dp_tag"
+    [[ $_dp_end == exit && $_dp_failed_part ]] && _dp_counted=" $_dp_failed_part"
     _dp_event "end $_dp_i $_dp_code $_dp_step $_dp_end$_dp_counted"
     [[ $_dp_end == ok ]] || _dp_result=1
 }

@@ -36,7 +36,7 @@ _dp_store() (
 
 _dp_claim() {
     local holder='' file=$_dp_run/claims/$_dp_name
-    mkdir -p "$_dp_tree" "$_dp_run"/{claims,events,jobs,logs,tags,inputs} && echo "$_dp_id" >"$file" || exit
+    mkdir -p "$_dp_tree" "$_dp_run"/{claims,events,jobs,logs,tags,inputs,known} && echo "$_dp_id" >"$file" || exit
     _dp_store create "$file" "claims/$_dp_name"
     case $? in
         0)  # Cleaning removes the manifest first, so this tells a free claim from one that was cleaned away.
@@ -103,7 +103,9 @@ _dp_for_each_task() {
 
 _dp_fetch_task() {
     if ((_dp_again || _dp_attempt > 1)) && _dp_optional "tags/$_dp_tag" "$_dp_run/tags/$_dp_tag"; then return; fi
-    [[ -z $_dp_pack ]] || _dp_unpack "$_dp_pack" "$_dp_tree/$_dp_dir" || { (($? == 3)) && _dp_lacks[_dp_i]="in the store"; }
+    [[ -z $_dp_pack ]] || _dp_unpack "$_dp_pack" "$_dp_tree/$_dp_dir" || { (($? == 3)) && _dp_lacks[_dp_i]="in the store"; } ||
+        return
+    [[ -z $_dp_pack ]] || _dp_note_sent
 }
 
 # In a pool, a task's files are fetched when it has been claimed.
@@ -112,6 +114,7 @@ _dp_fetch() {
     _dp_optional revoked "$_dp_run/revoked"
     [[ -z $_dp_common ]] || _dp_unpack "$_dp_common" "$_dp_tree" || { (($? == 3)) && _dp_lacks_common="in the store (common)"; } ||
         return
+    _dp_note_known common . .
     [[ $_dp_pool ]] || _dp_for_each_task _dp_fetch_task || return
     rm -rf "$_dp_inputs"
     if ((${#_dp_common_outputs[@]})); then
@@ -198,8 +201,11 @@ _dp_keep_step() {
     PATH=$_dp_path rm -f "$_dp_tree/$_dp_dir/.dispatcher"
 }
 
+_dp_store_leftovers() { _dp_pack_up "leftovers/$1.tar" "$_dp_tree" "${@:2}"; }
+
 _dp_keep_task() {
-    local files=("${_dp_keep[@]}" ${_dp_out:+"$_dp_out"} ${_dp_err:+"$_dp_err"})
+    _dp_see_to_undeclared
+    local files=("${_dp_results[@]}" ${_dp_out:+"$_dp_out"} ${_dp_err:+"$_dp_err"})
     if [[ $_dp_end != ok ]]; then
         [[ $_dp_end == lost-* ]] && return
         _dp_let_checkpoints_go_first
@@ -219,6 +225,7 @@ _dp_keep_task() {
 _dp_offer_outputs() { :; }  # See store_cache.sh.
 
 _dp_keep_job() {
+    _dp_see_to_the_rest "$_dp_tree_id.job-$_dp_name"
     if [[ -e $_dp_run/stored ]] && ! _dp_keep_common fetched all; then
         _dp_event "warn the common outputs could not be stored as they were at the job's end"
     fi

@@ -53,11 +53,6 @@ def quote(text: str) -> str:
     return shlex.quote(text).replace("\r", "'$'\\r''")
 
 
-def block(lines: list[str]) -> str:
-    """Lines of the user's shell text as one word, for `eval`."""
-    return quote("\n".join(line.replace("\r\n", "\n").rstrip("\r") for line in lines))
-
-
 def split(entry: str, what: str) -> list[str]:
     """The words of a `source_list` or module entry; quotes group, and backslashes stay."""
     lexer = shlex.shlex(entry, posix=True)

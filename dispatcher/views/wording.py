@@ -26,7 +26,8 @@ _ADVICE = {
     Cause.LOST_INPUT: "it was removed from the remote folder, and is sent again on the next try",
     Cause.UNREADABLE_OUTPUT: "make it readable in the remote folder",
     Cause.UNWRITABLE_OUTPUT: "mend its folder here; the result is kept, and the next run fetches it",
-    Cause.BACKGROUND: "the command returned while a process of its own was writing an output; end it with `wait`",
+    Cause.BACKGROUND: "the command returned with a process of its own still at work; end it with `wait`, or kill that",
+    Cause.APPEND: "the task itself succeeded, and its results are home",
     Cause.LOST: "the job ended without saying why",
 }
 

@@ -173,7 +173,7 @@ def test_version_completion_schema_init_and_a_closed_pipe(lab):
         ({"remote_root": "/etc"}, {}, "write", "Permission denied"),
         ({"commands": {"status": "no-squeue"}}, {}, "scheduler", "not found"),
         ({}, {"queue_name": "nowhere"}, "job", "invalid partition"),
-        ({}, {"module_list": ["vasp"]}, "job", "'module load vasp' returned 127"),
+        ({}, {"module_list": ["vasp"]}, "job", "module load vasp failed"),
     ],
 )
 def test_check_says_which_step_failed(cluster, machine, resources, step, words):

@@ -24,8 +24,11 @@ def test_exec_and_install_win_over_the_real_package_also_in_children(lab, peers)
         return subprocess.run([sys.executable, "-c", code], cwd=lab.root, capture_output=True, text=True)
 
     assert python(WHOSE).stdout.startswith("dpdispatcher.")
-    assert lab.cli("exec", sys.executable, "-c", child).stdout == "dispatcher.task\n"
-    assert python(f"import dispatcher.compat as c; c.install(); {WHOSE}; {child}").stdout == "dispatcher.task\n" * 2
+    assert lab.cli("exec", sys.executable, "-c", child).stdout == "dispatcher.compat.configs\n"
+    assert (
+        python(f"import dispatcher.compat as c; c.install(); {WHOSE}; {child}").stdout
+        == "dispatcher.compat.configs\n" * 2
+    )
     assert "imported already" in python("import dpdispatcher, dispatcher.compat as c; c.install()").stderr
     lab.cli("exec", "sh", "-c", "exit 42", status=42)
     assert "Usage: dpdisp" in lab.cli("exec", "sh", "-c", "dpdisp").stdout

@@ -208,13 +208,15 @@ def test_names_that_the_zip_program_left_unmarked_are_read_as_utf8(tmp_path):
     assert os.listdir(tmp_path / "tree") == ["é"]
 
 
-def test_only_declared_files_and_logs_come_back_with_links_followed(lab, platform):
+def test_outputs_come_back_with_links_followed_and_so_do_logs_and_leftovers(lab, platform):
     command = "echo 1 >ckpt-9; ln -s ckpt-9 ckpt; mkdir d; ln -s ../ckpt-9 d/a; ln -s nowhere d/b; touch x.dat scratch"
     lab.run([Task(command, "a[1]", [], ["ckpt", "d", "*.dat"])])
     assert (lab.read("a[1]/ckpt"), lab.read("a[1]/d/a")) == ("1\n", "1\n")
     names = zipfile.ZipFile(io.BytesIO(platform.started[0].result)).namelist()
     files = {name.partition("a[1]/")[2] for name in names if not name.endswith("/")}
-    assert files == {"", "ckpt", "d/a", "x.dat", "log", "err"}
+    assert files == {"", "ckpt", "d/a", "x.dat", "log", "err", "ckpt-9", "scratch"}
+    assert not (lab.work / "a[1]/ckpt-9").exists()
+    assert lab.record.fetch_files("a[1]", "ckpt-9")[0].read_text() == "1\n"
 
 
 @pytest.mark.parametrize("pattern", [".", "*"])

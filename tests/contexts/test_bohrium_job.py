@@ -26,7 +26,8 @@ def bare(platform):
 def counting(lab, last, between):
     """Each attempt counts one further, in a file of a new name, and does `between` unless it has reached `last`."""
     command = (
-        'mkdir -p "my state"; n=$(($(cat "my state"/* 2>/dev/null) + 1)); rm -f "my state"/*; echo $n >"my state/$n"; '
+        'mkdir -p "my state"; n=$(($(cat "my state"/* 2>/dev/null || :) + 1)); '
+        'rm -f "my state"/*; echo $n >"my state/$n"; '
         f"{lab.note('n$n')}; [ $n -ge {last} ] || {{ {between}; }}; echo $n >out"
     )
     return Task(command, "t", [], ["out"], checkpoint_files=["my state"])

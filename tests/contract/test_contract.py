@@ -124,3 +124,16 @@ def test_a_job_shows_in_the_queue_and_its_logs_and_metrics_can_be_read(site):
     site.run(tasks, {"prepend_script": ["echo from the job"]})
     assert b"".join(site.record.logs("t0")) == b"loss=-1.5e-3\n"
     assert site.record.metrics(["loss", "none"])[0]["values"] == {"loss": -0.0015, "none": None}
+
+
+@full
+def test_logs_and_undeclared_files_outlast_the_cleaning_and_a_task_without_outputs_gets_all(site):
+    site.run([site.task("t", "echo energy=42; echo frames >trajectory"), site.task("bare", outputs=[])])
+    record = site.record
+    with contextlib.closing(record.machine):
+        assert (site.remote_runs(), record.metrics(["energy"])[0]["values"]) == ([], {"energy": 42})
+        if not record.machine.context.in_place:
+            assert not (site.work / "t/trajectory").exists()
+            record.fetch_files("t", "trajectory")
+        assert (site.read("t/trajectory"), site.read("bare/out")) == ("frames\n", "bare")
+        record.clean()

@@ -1,6 +1,12 @@
 """Kill the driver before and after every durable write and outside call, run it again, and check."""
 
+import contextlib
+import os
+import re
+import shlex
+import shutil
 import signal
+import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +14,7 @@ import pytest
 
 from dispatcher import Task
 from tests import backends
-from tests.support import crashing
+from tests.support import crashing, services
 from tests.support.lab import Lab
 from tests.support.waiting import until
 
@@ -31,7 +37,7 @@ def trial(site, number, point, guards=True, before=""):
     lab.write("params", "p")
     lab.write("both/traj/start", "s")
     tasks = [
-        lab.task("plain", before, "cat in ../params >out"),
+        lab.task("plain", before, "cat in ../params >out; echo printed; echo undeclared >extra"),
         lab.task("flaky", '[ "$DISPATCHER_ATTEMPT" -gt 1 ] || exit 1'),
         Task([f"{lab.note('step1')}; echo 1 >traj/a", f"{lab.note('step2')}; echo 2 >traj/b"], "both", "traj", "traj"),
     ]
@@ -48,6 +54,10 @@ def trial(site, number, point, guards=True, before=""):
     assert {name: lab.read(name) for name in results} == results, point
     assert (lab.work / "_SUCCESS").exists(), point
     assert lab.remote_runs() == [], point
+    record = lab.record
+    with contextlib.closing(record.machine):
+        assert b"".join(record.logs("plain")) == b"printed\n", point
+        assert record.fetch_files("plain", "extra")[0].read_text() == "undeclared\n", point
     until(lambda: not lab.live_jobs(), what=f"no job to be left after {point}")
     return status != 0, trace
 
@@ -72,7 +82,7 @@ def test_a_kill_at_any_point_repeats_nothing_and_loses_nothing(site, backend):
         points = [point for point in points if not point[1].startswith("record") or point[1] == "record Intended"]
     with ThreadPoolExecutor(4) as pool:
         killed = [was for was, _ in pool.map(lambda item: trial(site, *item), enumerate(points))]
-    assert ("after", "submit", 1) in points
+    assert {("after", "submit", 1), ("before", "keep", 1), ("after", "keep", 1)} <= set(points)
     assert sum(killed) >= 0.75 * len(points)
 
 
@@ -120,3 +130,40 @@ def test_the_pools_sweep_goes_red_without_the_task_claim(lab):
     with pytest.raises(AssertionError):
         pool_trial(lab, 0, None, guards=False)
     assert Counter((lab.shared / "ledger0").read_text().split()).total() > 9
+
+
+@pytest.mark.parametrize("program", ["rm", "xargs", "find", "mkdir", "chmod", "touch", "mv"])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_kill_inside_the_move_to_the_leftovers_loses_nothing(lab, monkeypatch, program, when):
+    """The driver and its shell die at the first use of the program once the lot has been named."""
+    real, record, fired = shutil.which(program), lab.work / ".dispatcher", lab.root / "fired"
+    kill = f': >{fired}; kill -KILL "$(cat {lab.root}/pid)" 0'
+    (lab.root / "bin").mkdir()
+    (lab.root / "bin" / program).write_text(
+        f'#!/bin/sh\n[ -e {fired} ] || ! grep -qs LotNamed {record}/*.jsonl && exec {real} "$@"\n'
+        + (f'{real} "$@"\n' if when == "after" else "")
+        + kill
+    )
+    (lab.root / "bin" / program).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{lab.root}/bin:{os.environ['PATH']}")
+    file = lab.file([lab.task("t", f"{lab.gate()}; mkdir d; echo printed; echo 1 | tee a >d/b")])
+    driver = lab.drive(file)
+    (lab.root / "pid").write_text(str(driver.pid))
+    lab.open()
+    assert driver.wait() == -signal.SIGKILL
+    assert "kept 2 leftover files (4 B)" in lab.cli("run", file).stderr
+    assert (lab.ran(), lab.remote_runs(), b"".join(lab.record.logs("t"))) == ({"t": 1}, [], b"printed\n")
+    assert [path.read_text() for path in lab.record.fetch_files("t", ["a", "d"])] == ["1\n", "1\n"]
+
+
+def test_on_a_full_disk_the_runs_folder_stays_and_a_line_says_so(lab):
+    services.need(os.geteuid() == 0, "mounting a small disk needs root")
+    file = lab.file([lab.task("t", "echo frames >trajectory")])
+    script = (
+        f"mkdir {lab.remote}/leftovers && mount -t tmpfs -o size=4k,nr_inodes=1 none {lab.remote}/leftovers && "
+        f"{shlex.join(lab.command('run', file))}"
+    )
+    done = subprocess.run(["unshare", "--mount", "sh", "-c", script], capture_output=True, text=True, check=True)
+    assert re.search(r"could not remove d\w+, so it stays in .*No space left on device", done.stderr)
+    assert [path.read_text() for path in lab.remote.glob("d*/work.*/t/trajectory")] == ["frames\n"]
+    assert "kept 1 leftover file" in lab.cli("run", file).stderr

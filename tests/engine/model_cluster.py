@@ -9,6 +9,7 @@ from unittest import mock
 
 from dispatcher import JobRecord, Machine, Resources, Submission, Task, log
 from dispatcher.contexts.base import Context
+from dispatcher.contexts.leftovers import Leftovers
 from dispatcher.engine.clock import Clock, fulfil
 from dispatcher.errors import QueueFullError, TryLaterError, UnknownOutcomeError
 from dispatcher.machines.base import JobVariables
@@ -243,6 +244,7 @@ class World(Clock):
 
 
 class ModelDisk(Context):
+    leftovers = mock.create_autospec(Leftovers, instance=True, **{"survey.return_value": [], "lots.return_value": []})
     needs_remote_root = False
     has_task_claims = True
     world: World

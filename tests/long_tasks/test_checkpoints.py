@@ -21,7 +21,7 @@ def counting(lab, last, between, name="t"):
     """Each attempt counts one further in its checkpoint, and then does `between` unless it has reached `last`."""
     lab.write(f"{name}/in", "a")
     command = (
-        f"n=$(($(cat state 2>/dev/null) + 1)); echo $n >state; {lab.note('n$n')}; "
+        f"n=$(($(cat state 2>/dev/null || :) + 1)); echo $n >state; {lab.note('n$n')}; "
         f"[ $n -ge {last} ] || {{ {between}; }}; echo $(cat in)$n >out"
     )
     return Task(command, name, ["in"], ["out"], checkpoint_files=["stat*"])
@@ -65,7 +65,7 @@ def test_it_comes_home_with_a_failure_and_goes_out_again_after_the_remote_files_
         held.record.clean()
     held.run(tasks, None, NO_RETRY)
     assert (held.read("t/out"), held.ran()) == ("a3\n", {"n1": 1, "n2": 1, "n3": 1})
-    assert not (held.work / ".dispatcher/superseded").exists()
+    assert [path.read_text() for path in held.work.glob(".dispatcher/superseded/*/t/state")] == ["1\n"]
 
 
 @pytest.mark.parametrize("how", ["purge", "purge of the file", "another machine"])

@@ -52,7 +52,7 @@ def test_a_verdict_comes_to_the_same_before_and_after_the_upgrade(
         assert counts == (phase, attempts, spent, interruptions, tag_number)
         assert (task.sent, record.state.trees[task.tree].sent) == (sent, common_sent)
         Record(record.path).lock().close()
-    assert '"format":2' in record.path.read_text()
+    assert '"format":3' in record.path.read_text()
 
 
 @pytest.mark.parametrize(("factor", "level"), [(1.0, 0), (2.0, 1)])

@@ -81,6 +81,8 @@ def test_a_finished_run_opens_unchanged_and_nothing_runs_again(lab, monkeypatch,
     make.submission(lab.root, "finished", make.CONTEXTS[place]).run_submission()
     assert (lab.ran(), lab.read("flaky/out")) == ({}, "flakyp")
     assert [task.attempts for task in record.tasks()] == [1, 2]
+    assert list(lab.root.glob("**/manifest.json"))  # It was kept on request.
+    record.clean()
     assert not list(lab.root.glob("**/manifest.json"))
 
 

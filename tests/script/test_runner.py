@@ -25,7 +25,7 @@ def test_each_command_is_parsed_on_its_own(lab):
         "broken": "if then (",
         "crlf": "echo a >out\r\ntrue\r\n",
         "stdin": "cat >out; echo a >>out; cd /; exit 0",
-        "last": "false; echo a >out",
+        "last": "false || :; echo a >out",
     }
     with pytest.raises(TasksFailedError, match="syntax error") as caught:
         lab.run(
@@ -84,18 +84,20 @@ def test_set_up_runs_in_order_in_the_tasks_shell(lab, monkeypatch):
     assert printed(lab, "show", resources) == " purge unload old load a b source:arg envs prepend\n"
 
 
-def test_the_users_set_up_cannot_break_the_runner(lab):
+@pytest.mark.parametrize("first", ["true", "false"])
+def test_the_users_set_up_cannot_break_the_runner(lab, first):
     trap = f"trap '{lab.note('trapped')}' EXIT"
     resources = {"prepend_script": [trap, "sleep 0 & wait", "set -euCf -o pipefail; IFS=x; cd /; PATH=/nowhere"]}
-    tasks = [Task("false; echo $UNSET >a.dat", name, backward_files=["*.dat"]) for name in "ab"]
-    lab.run(tasks, {**ONE_JOB, **resources}, {"retry_count": 0})
+    tasks = [Task(f"{first}; echo $UNSET >a.dat", name, backward_files=["*.dat"]) for name in "ab"]
+    lab.run(tasks, {**ONE_JOB, **resources, "strategy": {"strict_shell": first == "true"}}, {"retry_count": 0})
     assert (lab.read("b/a.dat"), lab.ran()) == ("\n", {"trapped": 1})
 
 
 def test_the_runner_hides_no_variable_and_keeps_pipefail(lab):
     envs = dict.fromkeys(["devices", "lanes", "i", "pid", "file", "status"], "mine")
     command = "echo $devices $lanes $i $pid $file $status; false | cat; echo $?"
-    assert printed(lab, command, {"envs": envs, "prepend_script": ["set -o pipefail"]}).split() == ["mine"] * 6 + ["1"]
+    resources = {"envs": envs, "prepend_script": ["set -o pipefail"], "strategy": {"strict_shell": False}}
+    assert printed(lab, command, resources).split() == ["mine"] * 6 + ["1"]
 
 
 def test_task_timeout_does_not_go_by_a_clock_that_the_set_up_can_change(lab):

@@ -13,6 +13,9 @@ from collections import Counter
 from pathlib import Path
 
 from dispatcher import Submission
+from dispatcher.contexts.disk_leftovers import DiskLeftovers
+from dispatcher.contexts.store import StoreContext
+from dispatcher.contexts.store_leftovers import StoreLeftovers
 from dispatcher.contexts.transfer import Inbox
 from dispatcher.engine.loop.observer import Observer
 from dispatcher.record.journal import Journal
@@ -84,6 +87,11 @@ def _child(file, check_interval, point, guards, environment, umask):
         watch(machine, name)
     for name in CALLS["context"]:
         watch(machine.context, name)
+    for kind in (DiskLeftovers, StoreLeftovers):
+        for name in ("survey", "keep", "lots"):
+            watch(kind, name)
+    if isinstance(machine.context, StoreContext):
+        watch(machine.context, "copy_object")
     watch(Journal, "append", lambda _, entries, durable: f"record {entries[0]['type']}")
     watch(Inbox, "write", lambda *_: "result")
     with contextlib.closing(machine):

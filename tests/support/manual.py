@@ -37,6 +37,7 @@ _VARYING = {
     _DURATION: _DURATION,
     _DATE: _DATE,
     _FOLDER_OF_A_COPY: _FOLDER_OF_A_COPY,
+    r"(?<=until )\d{4}-\d\d-\d\d": r"[\d-]{10}",
     _HOURS: _HOURS,
     r"(?<=GPU )\d\b": r"\d",  # Other jobs may hold some of the node's.
     r"\b(?:laptop|login1|node\d+)\b": r"[\w.-]+",

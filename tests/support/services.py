@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 SERVICES = Path(__file__).parent.parent / "services"
+SECOND_USER = "dispatcher-other"  # An account beside the cluster's own, with no sshd until a test starts one.
 SITES = Path(__file__).parent.parent / "sites/services"
 
 

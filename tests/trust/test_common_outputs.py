@@ -79,7 +79,8 @@ def test_what_only_a_replaced_version_brought_home_is_moved(lab):
     lab.run(tasks, {"max_jobs": 1}, submission=COMMON)
     lab.write("a/in", "new")
     lab.run(tasks, submission=COMMON)
-    assert (parts(lab), set_aside(lab), lab.ran()["b"]) == ({"new": "new", "b": "b"}, {"res/a": "a"}, 1)
+    assert (parts(lab), lab.ran()["b"]) == ({"new": "new", "b": "b"}, 1)
+    assert set_aside(lab) == {"res/a": "a", "a/out": "a"}
 
 
 def test_a_file_that_every_task_adds_to_holds_every_part_after_an_edit(lab, caplog):

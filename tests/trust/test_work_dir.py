@@ -49,13 +49,6 @@ def test_what_the_user_wrote_while_the_task_ran_is_set_aside_and_named(held, nam
     assert f"{name} was in the way of a result" in said
 
 
-def test_an_old_file_under_an_output_name_and_an_untouched_input_simply_give_way(lab):
-    lab.write("t/out", "from last year")
-    time.sleep(0.05)
-    lab.run([lab.task("t", command="echo new | tee out >in", outputs=["in", "out"])])
-    assert (lab.read("t/in"), lab.read("t/out"), set_aside(lab)) == ("new\n", "new\n", {})
-
-
 def test_an_old_file_that_only_a_wildcard_covers_is_set_aside(lab):
     lab.write("t/out", "by hand")
     time.sleep(0.05)
@@ -64,10 +57,10 @@ def test_an_old_file_that_only_a_wildcard_covers_is_set_aside(lab):
 
 
 @pytest.mark.parametrize("outputs", [["*"], ["*.txt"]])
-def test_a_later_stage_simply_replaces_an_earlier_ones_untouched_result(lab, outputs):
+def test_a_later_stage_sets_an_earlier_ones_result_aside_without_a_warning(lab, caplog, outputs):
     lab.run(stage(lab, "relax", ["*"], "echo 1 >report.txt"))
     lab.run(stage(lab, "static", outputs, "echo 2 >report.txt"))
-    assert (lab.read("t/report.txt"), set_aside(lab)) == ("2\n", {})
+    assert (lab.read("t/report.txt"), set_aside(lab), caplog.text) == ("2\n", {"t/report.txt": "1\n"}, "")
 
 
 def test_a_result_that_its_user_edited_is_kept_and_is_set_aside_when_the_task_runs_again(lab):
@@ -198,7 +191,10 @@ def test_folders_that_a_task_has_closed_are_cleaned_too(lab):
         "cat in >out; chmod 400 out; mkdir -p d/e scratch; touch d/e/f scratch/x; chmod 500 d/e d; chmod 0 scratch"
     )
     lab.run([lab.task("t", command=command)])
-    assert (lab.read("t/out"), os.listdir(lab.remote)) == ("t", [])
+    assert (lab.read("t/out"), os.listdir(lab.remote)) == ("t", ["leftovers"])
+    assert lab.record.status()["leftovers"][0]["files"] == 2
+    lab.record.clean()
+    assert os.listdir(lab.remote) == []
 
 
 def test_a_work_dir_that_is_moved_to_another_disk_goes_on_with_its_run(lab):

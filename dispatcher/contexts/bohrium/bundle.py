@@ -17,6 +17,7 @@ from typing import IO
 from dispatcher import log, paths
 from dispatcher.contexts.bohrium.api import JOB_OUTPUT
 from dispatcher.contexts.transfer import BLOCK, Outbox
+from dispatcher.disk import make_folders
 from dispatcher.errors import ConfigError, RemoteError
 from dispatcher.model import Input, Launch, fingerprint
 
@@ -135,7 +136,7 @@ def _name_of(info: zipfile.ZipInfo) -> str:
 def _extract(archive: zipfile.ZipFile, info: zipfile.ZipInfo, path: Path, shift: float) -> None:
     if info.flag_bits & 1:
         raise BadArchiveError("it is encrypted")
-    (path if info.is_dir() else path.parent).mkdir(parents=True, exist_ok=True)
+    make_folders(path if info.is_dir() else path.parent)
     if not info.is_dir():
         mode = info.external_attr >> 16 & 0o777 or 0o666
         with archive.open(info) as content, open(path, "wb", opener=lambda at, how: os.open(at, how, mode)) as file:

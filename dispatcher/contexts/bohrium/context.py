@@ -22,9 +22,10 @@ from dispatcher.contexts.bohrium.api import JOB_OUTPUT, Api, Job, KeyApi, LoginA
 from dispatcher.contexts.bohrium.notes import Notes, Shipment
 from dispatcher.contexts.bohrium.oss import Oss
 from dispatcher.contexts.bohrium.storage import Reservation
+from dispatcher.contexts.logbox import LONG_LOG
 from dispatcher.contexts.offline import OfflineContext, move_into
 from dispatcher.contexts.transfer import Meter, Outbox
-from dispatcher.disk import disk_errors
+from dispatcher.disk import disk_errors, remove_tree
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError
 from dispatcher.model import JobRef, Launch, Run
 from dispatcher.script import layout, library, render
@@ -41,8 +42,10 @@ _DESCRIBING = (
     "session_id",
 )
 _BACKUP = re.compile(r"backup/(d[0-9a-f]+-[0-9a-f]+-\d+(_back)?\.zip)?")
-_PROGRAMS = ("bash", "chmod", "cp", "mkdir", "mkfifo", "mktemp", "mv", "rm", "sleep", "tail", "touch", "tr", "wc")
-_FOR_CHECKPOINTS = ("cksum", "sort", "stat")
+_PROGRAMS = (
+    "bash", "cat", "chmod", "cp", "mkdir", "mkfifo", "mktemp", "mv", "rm", "sleep", "sort", "stat", "tail", "touch",
+    "tr", "uniq", "wc",
+)  # fmt: skip
 
 
 class PlatformContext(OfflineContext):
@@ -121,11 +124,13 @@ class PlatformContext(OfflineContext):
         ignore = int(self.remote_profile["ignore_exit_code"])
         programs = list(_PROGRAMS)
         if any(member.spec.checkpoints for member in launch.jobs[launch.name]):
-            programs.extend(_FOR_CHECKPOINTS)
+            programs.append("cksum")
         return "\n".join(
             [
                 requirements(programs),
                 f"_dp_ignore_exit={ignore} _dp_common=({render.to_keep(launch.backward_common)})",
+                f"_dp_long_log={LONG_LOG}",
+                library.load("made.sh"),
                 library.load("store_checkpoints.sh"),
                 library.load("checkpoints.sh", Path(__file__).parent),
                 library.load("job.sh", Path(__file__).parent),
@@ -156,8 +161,9 @@ class PlatformContext(OfflineContext):
             return False
         archive = folder / f"incoming.{job.name}.zip"
         # A folder of its own: a command that only looks may be doing the same beside the driver.
-        with disk_errors(folder), tempfile.TemporaryDirectory(prefix="incoming.", dir=folder) as name:
-            unpacked = Path(name, "unpacked")
+        with disk_errors(folder), contextlib.ExitStack() as cleanup:
+            unpacked = Path(tempfile.mkdtemp(prefix="incoming.", dir=folder), "unpacked")
+            cleanup.callback(remove_tree, unpacked.parent)
             if not download.fetch(self.api, ended.result_url, archive, unpacked, count):
                 return False
             if not notes.ended(job.name).exists():
@@ -196,6 +202,7 @@ class PlatformContext(OfflineContext):
     def _retire(self, archive: Path, run: Run, name: str) -> None:
         if self.remote_profile["keep_backup"]:
             (run.work_dir / "backup").mkdir(exist_ok=True)
+            archive.chmod(0o600)  # It has the job's script, with `envs`.
             shutil.move(archive, run.work_dir / "backup" / name)
         else:
             archive.unlink()

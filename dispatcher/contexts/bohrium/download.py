@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from dispatcher.contexts.bohrium import bundle
 from dispatcher.contexts.bohrium.api import Api
 from dispatcher.contexts.retrying import persist
+from dispatcher.disk import remove_tree
 
 
 def fetch(api: Api, url: str, archive: Path, unpacked: Path, count: Callable[[int], None]) -> bool:
@@ -17,7 +17,7 @@ def fetch(api: Api, url: str, archive: Path, unpacked: Path, count: Callable[[in
     try:
         return _fetch(api, url, archive, unpacked, count)
     except bundle.BadArchiveError:  # The fault may be in what an earlier try left, or in how the pieces met.
-        shutil.rmtree(unpacked, ignore_errors=True)
+        remove_tree(unpacked)
         return _fetch(api, url, archive, unpacked, count)
 
 

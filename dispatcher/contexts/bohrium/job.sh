@@ -2,9 +2,9 @@
 # The runner's hooks on Bohrium, where a job starts from one zip file and only named folders come back.
 # Results are linked into $_dp_run/tree, so the platform never has to interpret a user's file name.
 
-_dp_place=_dp_link
+_dp_place=_dp_link _dp_libraries=$LD_LIBRARY_PATH
 
-_dp_claim() { mkdir -p "$_dp_run"/{claims,events,logs,tags,early,tree,saved,checkpoints}; }
+_dp_claim() { mkdir -p "$_dp_run"/{claims,events,logs,tags,early,tree,saved,checkpoints,known}; }
 
 # The driver hears nothing until the job has ended, so it has not retried the task elsewhere.
 _dp_failed_before() { return 1; }
@@ -16,6 +16,7 @@ _dp_fetch() {
         touch -d "@${entry%% *}" "$file"
         [[ $mode == 644 ]] || chmod "$mode" "$file" || return
     done <"$_dp_run/attributes"
+    [[ -e $_dp_run/known/common ]] || _dp_note_known common . .
     # A job that the platform has started again with its whole folder is further on than these.
     ((_dp_requeued)) || for file in "$_dp_run"/restore/*.tar; do
         [[ ! -e $file ]] || ! _dp_has_tar || tar -xf "$file" -C "$_dp_tree" || return
@@ -36,11 +37,15 @@ _dp_keep_task() {
         _dp_gather early . "${_dp_common[@]}"
         printf x >&192
     fi
-    _dp_gather tree "$_dp_dir" "$_dp_out" "$_dp_err" "${_dp_keep[@]}"
+    _dp_see_to_undeclared
+    _dp_gather tree "$_dp_dir" "$_dp_out" "$_dp_err" "${_dp_results[@]}"
 }
+
+_dp_store_leftovers() { _dp_gather tree . "${@:2}"; }
 
 _dp_keep_job() {
     local PATH=$_dp_path
+    _dp_see_to_the_rest job
     _dp_gather tree . "${_dp_common[@]}" && rm -rf "$_dp_run/early" && mkdir "$_dp_run/early"
 }
 

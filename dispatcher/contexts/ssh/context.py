@@ -21,8 +21,10 @@ from dispatcher.config import secrets
 from dispatcher.config.checking import Option, Required, at_least, one_line, one_of
 from dispatcher.contexts import archive
 from dispatcher.contexts.base import COMMAND_TIMEOUT, Reply, ShellContext
+from dispatcher.contexts.disk_leftovers import DiskLeftovers
 from dispatcher.contexts.disk_shelf import DiskCache, DiskShelf
 from dispatcher.contexts.local import REMOVE
+from dispatcher.contexts.logbox import LONG_LOG
 from dispatcher.contexts.shelf import Cache, Source
 from dispatcher.contexts.ssh.repeats import Repeats
 from dispatcher.contexts.ssh.transport import Call, Transport
@@ -81,12 +83,14 @@ class SSHContext(ShellContext):
                 "`openssh`, `paramiko`, or `auto`: OpenSSH unless it is missing or a secret is given.",
                 check=one_of("auto", "openssh", "paramiko"),
             ),
-            Option("known_hosts_file", str, None, "By default, what the ssh config says."),
+            Option("known_hosts_file", str, None, "By default, what the ssh config says.", vital=True),
             Option(
                 "host_key_policy",
                 str,
-                "accept-new",
-                "`accept-new` remembers a new host and refuses a changed key; also `strict` and `ignore`.",
+                None,
+                "`strict`, `ignore`, or `accept-new`, which remembers a new host and refuses a changed key. "
+                "By default that, unless the ssh config is stricter.",
+                vital=True,
                 check=one_of("accept-new", "strict", "ignore"),
             ),
         ]
@@ -102,6 +106,10 @@ class SSHContext(ShellContext):
     @property
     def cache(self) -> Cache:
         return DiskCache(self, self.shelf)
+
+    @property
+    def leftovers(self) -> DiskLeftovers:
+        return DiskLeftovers(self._work, self.run_path, self.get, f"{self.remote_profile['hostname']}:")
 
     def _call(self, script: str, feed: Iterable[bytes] = (), patience: float = COMMAND_TIMEOUT) -> Call:
         with self._lock:
@@ -150,7 +158,7 @@ class SSHContext(ShellContext):
         yield from call.blocks()
         if call.status:
             words = Reply(call.status, b"", call.stderr).words
-            if denied := re.search(r"^(?:find|tar): .*work\.[^/]+/.*Permission denied", words, re.M):
+            if denied := re.search(r"^(?:find|tar): .*work\.[^/]+/.*(Permission denied|name too long)", words, re.M):
                 raise UnreadableError(f"on {self.address}: {denied[0]}")
             full = re.search("No space left|quota exceeded|Wrote only", words, re.I)
             advice = "\nThat disk is full: make room there and run it again" if full else ""
@@ -160,6 +168,13 @@ class SSHContext(ShellContext):
 
     def _do(self, script: str, feed: Iterable[bytes] = (), patience: float = COMMAND_TIMEOUT) -> bytes:
         return b"".join(self._stream(script, feed, patience))
+
+    def _work(self, script: str, names: Iterable[str] = ()) -> bytes:
+        return self._do(script, _nul_ended(names), 12 * COMMAND_TIMEOUT)
+
+    def _making(self, run: Run) -> str:
+        """Shell text that makes the run's folder, as a purge may have taken it, and enters it."""
+        return f"mkdir -p {'-m 700 ' * self.private_folders}{self._at(run)} && cd {self._at(run)}"
 
     def _ask(self) -> tuple[str, int]:
         """The absolute `remote_root`, and the number of cores."""
@@ -201,7 +216,7 @@ class SSHContext(ShellContext):
         mkdir = "mkdir -p" if self.create_remote_root else "mkdir"
         self._do(
             f"[[ -d {root} ]] || {mkdir} {root} || {{ {hint}; exit 1; }}\n"
-            f"mkdir -p {self._at(run)} && cd {self._at(run)} && mkdir -p {' '.join(FOLDERS)} && "
+            f"{self._making(run)} && mkdir -p {' '.join(FOLDERS)} && "
             f"take_blob ./{MANIFEST} {len(manifest)}",
             [manifest],
         )
@@ -219,8 +234,7 @@ class SSHContext(ShellContext):
 
     def _unpack(self, run: Run, entries: Iterable[archive.Entry], then: str = "") -> None:
         zipped, stream = archive.squeeze(archive.pack(entries), self.remote_profile["tar_compress"])
-        root, options = self._at(run), "-xozf" if zipped else "-xof"
-        self._do(f"mkdir -p {root} && cd {root} && tar {options} - || exit\n{then}", stream)
+        self._do(f"{self._making(run)} && tar {'-xozf' if zipped else '-xof'} - || exit\n{then}", stream)
 
     def read(self, run: Run, offsets: Mapping[str, int]) -> dict[str, bytes]:
         request = "".join(f"{offset} {name}\n" for name, offset in offsets.items())
@@ -267,7 +281,8 @@ class SSHContext(ShellContext):
             for base, want in zip(bases, wants, strict=True)
             for pattern in want.patterns
         ]
-        there = Listing(self._list(run, starts))
+        logs = {f"{base}/{name}": (want, name) for base, want in zip(bases, wants, strict=True) for name in want.logs}
+        there, short_logs = self._list(run, starts, logs)
         listings, targets = [], {}
         for base, want in zip(bases, wants, strict=True):
             listings.append(list(dict.fromkeys(name for each in want.patterns for name in there.select(each, base))))
@@ -275,19 +290,25 @@ class SSHContext(ShellContext):
                 path = paths.join(want.folder, name)
                 if not inbox.has(path):
                     targets[f"{base}/{name}"] = path
-        if targets:
-            with contextlib.closing(self._download(run, _nul_ended(name.rstrip("/") for name in targets))) as blocks:
+        logs = {name: logs[name] for name in short_logs if name not in targets}  # Another task's output, perhaps.
+        if names := [name.rstrip("/") for name in (*targets, *logs)]:
+            with contextlib.closing(self._download(run, _nul_ended(names))) as blocks:
                 stream = archive.reader(blocks)
-                taken = archive.unpack(stream, inbox, targets.get, several=True)
+                taken = archive.unpack(stream, inbox, targets.get, several=True, logs=logs)
                 stream.read()  # To its end, where a failure would show.
             if lacking := targets.keys() - taken:
                 raise TryLaterError(f"{min(lacking)} did not come with the other results")
         return listings
 
-    def _list(self, run: Run, starts: Iterable[str]) -> list[str]:
-        listing = os.fsdecode(self._do(f"list_files {self._at(run)}", _nul_ended(dict.fromkeys(starts))))
+    def _list(self, run: Run, starts: Iterable[str], logs: Iterable[str]) -> tuple[Listing, list[str]]:
+        """All that is below the starts, and those of the logs that are to come whole. The rest wait for cleaning."""
+        script = f"list_files {self._at(run)} && printf '\\0//' && list_logs {self._at(run)} {LONG_LOG}"
+        listing, _, short_logs = os.fsdecode(
+            self._do(script, _nul_ended([*dict.fromkeys(starts), "", *logs]))
+        ).partition("\0//")
         files, _, folders = ("\0" + listing).partition("\0\0")
-        return sorted({*filter(None, files.split("\0")), *(name + "/" for name in folders.split("\0") if name)})
+        names = {*filter(None, files.split("\0")), *(name + "/" for name in folders.split("\0") if name)}
+        return Listing(names), short_logs.split("\0")[:-1]
 
     def _download(self, run: Run, names: Iterable[bytes]) -> Generator[bytes, None, None]:
         send = f"send_files {self._at(run)} {int(self.remote_profile['tar_compress'])}"
@@ -314,9 +335,6 @@ class _Shelf(DiskShelf):
 
     def root(self) -> str:
         return self._context._ask()[0]
-
-    def work(self, script: str) -> bytes:
-        return self._context._do(script, patience=12 * COMMAND_TIMEOUT)
 
     def stock(self, run: Run, sources: Sequence[Source], outbox: Outbox) -> None:
         draft, small = f".{os.urandom(4).hex()}", []

@@ -14,6 +14,8 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dispatcher.contexts.ssh import host_keys
+from dispatcher.contexts.ssh.host_keys import quietly
 from dispatcher.contexts.ssh.transport import Channel, NoSessionError, ReconnectError, Transport
 from dispatcher.contexts.transfer import BLOCK
 from dispatcher.disk import write_all
@@ -52,7 +54,7 @@ class OpenSSH(Transport):
             once = {"StrictHostKeyChecking": "no"} if self._adds_host_key else {}
             self._adds_host_key = False
             if self._profile["execute_command"] and not self._has_greeted:
-                _quietly(self._command(once, self._profile["execute_command"]))
+                quietly(self._command(once, self._profile["execute_command"]))
             self._has_greeted = True
             return _Process(self._command(once, command), self)
 
@@ -65,14 +67,14 @@ class OpenSSH(Transport):
     def _has_master_of_users(self) -> bool:
         if self._socket or (self._profile["execute_command"] and not self._has_greeted):
             return False
-        return "Master running" in _quietly(self._command({}, flags=["-O", "check"]))
+        return "Master running" in quietly(self._command({}, flags=["-O", "check"]))
 
     def _share(self) -> dict[str, object]:
         """Use the master connection that the user's config names, or else a private one."""
-        config = _quietly(self._command({}, flags=["-G"]))
+        config = quietly(self._command({}, flags=["-G"]))
         if re.search("accept-new|remotecommand", config, re.I) and not re.search("^hostname ", config, re.M):
             self._do_without_new_options()
-            config = _quietly(self._command({}, flags=["-G"]))
+            config = quietly(self._command({}, flags=["-G"]))
         sharing: dict[str, object] = {"ControlMaster": "auto"}
         if re.search(r"^controlpersist no$", config, re.M) or "controlpersist" not in config:
             sharing["ControlPersist"] = 120
@@ -106,7 +108,7 @@ class OpenSSH(Transport):
     def close(self) -> None:
         with self._lock:
             if self._socket and os.path.exists(self._socket):
-                _quietly(self._command({}, flags=["-O", "exit"]))
+                quietly(self._command({}, flags=["-O", "exit"]))
             self._socket = self._sharing = None
             self._has_greeted = self.sessions.is_connected = False
 
@@ -167,6 +169,9 @@ def _socket_folder() -> str:
 
 
 def _settings(profile: Mapping[str, Any]) -> dict[str, object]:
+    policy = profile["host_key_policy"] or (
+        "strict" if host_keys.is_strict(host_keys.config_of(profile)) else "accept-new"
+    )
     return {
         "BatchMode": "yes",
         "LogLevel": "INFO",  # QUIET would hide a refused login, which would then be tried again and again.
@@ -176,14 +181,12 @@ def _settings(profile: Mapping[str, Any]) -> dict[str, object]:
         "ConnectTimeout": profile["timeout"],
         "ServerAliveInterval": 15,
         "ServerAliveCountMax": 4,
-        "StrictHostKeyChecking": _CHECKING[profile["host_key_policy"]],
+        "StrictHostKeyChecking": _CHECKING[policy],
         "Port": profile["port"] != 22 and profile["port"],
         "ProxyCommand": profile["proxy_command"],
         "IdentitiesOnly": (profile["key_filename"] or not profile["look_for_keys"]) and "yes",
         "IdentityFile": _path(profile["key_filename"]) or (not profile["look_for_keys"] and "none"),
-        "UserKnownHostsFile": _path(
-            os.devnull if profile["host_key_policy"] == "ignore" else profile["known_hosts_file"]
-        ),
+        "UserKnownHostsFile": _path(os.devnull if policy == "ignore" else profile["known_hosts_file"]),
     }
 
 
@@ -191,11 +194,3 @@ def _path(path: str | None) -> str | None:
     if not path:
         return None
     return '"' + path.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
-
-
-def _quietly(command: list[str]) -> str:
-    with tempfile.TemporaryFile() as output, contextlib.suppress(subprocess.TimeoutExpired):
-        subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, timeout=60)
-        output.seek(0)
-        return output.read().decode(errors="replace")
-    return ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import fnmatch
 import getpass
 import logging
 import os
@@ -20,6 +21,7 @@ from cryptography.hazmat.primitives.hashes import SHA1
 from cryptography.hazmat.primitives.twofactor.totp import TOTP
 
 from dispatcher.config import secrets
+from dispatcher.contexts.ssh import host_keys
 from dispatcher.contexts.ssh.transport import Channel, NoSessionError, Transport
 from dispatcher.contexts.transfer import BLOCK
 from dispatcher.errors import ConfigError, DispatcherError, RemoteError, TryLaterError, UnknownOutcomeError
@@ -136,10 +138,19 @@ class Paramiko(Transport):
         return connection
 
     def _verify(self, connection: paramiko.Transport, name: str, host: Mapping[str, Any]) -> None:
-        policy = self._profile["host_key_policy"]
-        default = host.get("userknownhostsfile", "~/.ssh/known_hosts").split()[0]
-        file = os.path.expanduser(self._profile["known_hosts_file"] or default)
-        known = _known_keys(file, name) if policy != "ignore" else []
+        config = host_keys.config_of(self._profile)  # Paramiko reads neither included files nor the system's.
+        is_strict = host.get("stricthostkeychecking", "").lower() in ("yes", "true", "ask") or host_keys.is_strict(
+            config
+        )
+        policy = self._profile["host_key_policy"] or ("strict" if is_strict else "accept-new")
+        own = host.get("userknownhostsfile", "~/.ssh/known_hosts").split()
+        others = [*own[1:], *host_keys.setting(config, "userknownhostsfile").split()]
+        files = [self._profile["known_hosts_file"]] if self._profile["known_hosts_file"] else [own[0], *others]
+        files = [
+            os.path.expanduser(each) for each in (*files, *host_keys.setting(config, "globalknownhostsfile").split())
+        ]
+        name, file = host.get("hostkeyalias") or host_keys.setting(config, "hostkeyalias") or name, files[0]
+        known = [key for each in files for key in _known_keys(each, name)] if policy != "ignore" else []
         # Ask for a kind of key that we know, or an unchanged host would look changed.
         kinds = {key.get_name() for key in known}
         kinds |= {"rsa-sha2-512", "rsa-sha2-256"} if "ssh-rsa" in kinds else set()
@@ -147,6 +158,8 @@ class Paramiko(Transport):
         options.key_types = sorted(options.key_types, key=lambda kind: kind not in kinds)
         connection.start_client(timeout=max(15, self._profile["timeout"]))
         key = connection.get_remote_server_key()
+        if policy != "ignore" and any(key in _known_keys(each, name, "@revoked") for each in files):
+            raise RemoteError(f"the host key of {name}, {key.fingerprint}, is marked as revoked")
         if policy == "ignore" or key in known:
             return
         if known:
@@ -247,11 +260,11 @@ def _load_key(file: str, passphrase: str | None) -> paramiko.PKey | None:
     return None
 
 
-def _known_keys(file: str, name: str) -> list[paramiko.PKey]:
+def _known_keys(file: str, name: str, marker: str = "") -> list[paramiko.PKey]:
     """Line by line, since one entry that Paramiko cannot read must not hide the others."""
     keys = []
     with contextlib.suppress(FileNotFoundError), open(file, encoding="utf-8", errors="replace") as lines:
-        for line in lines:
+        for line in (each.removeprefix(marker).lstrip() for each in lines if each.startswith(marker)):
             with contextlib.suppress(ValueError, paramiko.SSHException, paramiko.hostkeys.InvalidHostKey):
                 entry = None if line.startswith(("#", "@")) else paramiko.hostkeys.HostKeyEntry.from_line(line.strip())
                 if entry and entry.key and any(_is_host(each, name) for each in entry.hostnames):
@@ -260,4 +273,6 @@ def _known_keys(file: str, name: str) -> list[paramiko.PKey]:
 
 
 def _is_host(pattern: str, name: str) -> bool:
-    return pattern == (paramiko.HostKeys.hash_host(name, pattern) if pattern.startswith("|1|") else name)
+    if pattern.startswith("|1|"):
+        return pattern == paramiko.HostKeys.hash_host(name, pattern)
+    return fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))

@@ -31,7 +31,8 @@ _ADVICE = {
     "connect": "Check remote_profile: the address, the user and the credentials.",
     "write": "Check that remote_root exists there, is yours to write, and has room.",
     "scheduler": "Check batch_type, and that its programs or service can be reached without a login shell.",
-    "job": "Check queue_name, account, custom_flags and the set-up (modules, source_list, prepend_script).",
+    "job": "Check queue_name, account, custom_flags and the set-up (modules, source_list, prepend_script). "
+    "If jobs run as another user there, set private_folders to false.",
     "container": "Check resources.container: the image, its options, and that a module gives apptainer.",
 }
 
@@ -44,7 +45,7 @@ def check(
     except ValueError as error:
         raise ConfigError(f"wait: {error}") from None
     # Not under /tmp: a context that works in place needs a folder that the compute nodes see.
-    # Not private either: its mirror would be, and some sites run jobs under another account.
+    # Not private either: with `private_folders` off, its mirror must be open to the jobs' account.
     with disk_errors(machine.context.local_root):
         work_dir = Path(machine.context.local_root, f"dispatcher-check-{os.urandom(4).hex()}").resolve()
         work_dir.mkdir()
@@ -64,7 +65,7 @@ def check(
                 break
     finally:
         for record in records_in(work_dir):
-            with contextlib.suppress(DispatcherError):
+            with contextlib.suppress(DispatcherError), log.muted():
                 control.clean(record, impatient, force=True)
                 shutil.rmtree(record.folder, ignore_errors=True)  # It may be under a record root.
         impatient.close()

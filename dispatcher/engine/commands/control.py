@@ -110,7 +110,7 @@ def announce(record: Record, machine: Machine | None, on_task_done: Callback) ->
         driver.fetch_results()
 
 
-def clean(record: Record, machine: Machine | None, force: bool) -> None:
+def clean(record: Record, machine: Machine | None, force: bool, keep_leftovers: bool = False) -> None:
     if force and record.driver.holder():
         cancel(record, machine)
     with attached(record, machine, lock=True) as driver:
@@ -121,7 +121,7 @@ def clean(record: Record, machine: Machine | None, force: bool) -> None:
         if record.state.run:
             driver.closer.cancel_strays()
         finish.make_durable(driver.session)
-        if not finish.clean(driver):
+        if not driver.cleaner.clean(keep_leftovers):
             raise RecordError("the remote files were not all removed")
 
 

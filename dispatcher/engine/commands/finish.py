@@ -13,8 +13,10 @@ from dispatcher.engine.session import Session
 from dispatcher.errors import CancelledError, MissingFileError, RemoteError
 from dispatcher.model import TaskResult
 from dispatcher.record import entries, results
-from dispatcher.record.state import TaskState
+from dispatcher.record.state import State, TaskState
 from dispatcher.record.values import Cleaning, Ending, Phase
+
+MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,24 @@ def finish(driver: Driver, ending: Ending) -> Conclusion:
     allow_failure = request.resources.strategy["allow_failure"]
     if ending is Ending.FAILED and allow_failure and not any(map(results.is_cancelled, state.listed)):
         ending = Ending.COMPLETE
+    if ending is not Ending.LEFT and state.run:
+        driver.holding.after_the_run(is_complete=state.counts[Phase.COLLECTED] == len(state.listed))
+        _warn_of_unstored_files(state)
     if ending is Ending.COMPLETE:
         _complete(driver, driver.common_outputs.lacking or paths.absent(str(request.work_dir), request.backward_common))
     session.record.add(entries.Ended(session.now(), ending))
     return _conclusion(driver, ending)
+
+
+def _warn_of_unstored_files(state: State) -> None:
+    found = [each for job in state.jobs.values() if state.run and job.run == state.run.id for each in job.unstored]
+    if files := sum(each.files for each in found):
+        names = [name for each in found for name in each.names]
+        more = f" and {files - MOST_NAMED:,} more" if files > MOST_NAMED else ""
+        log.warn(
+            f"{log.count(files, 'undeclared file')} ({log.size(sum(each.size for each in found))}) went with the "
+            f"jobs' disks, as a job stores up to 100 MB of them for a task: {', '.join(names[:MOST_NAMED])}{more}"
+        )
 
 
 def fetch_checkpoints(driver: Driver) -> None:
@@ -102,13 +118,21 @@ def _complete(driver: Driver, lacking: list[str]) -> None:
     if is_whole:
         set_success_file(driver, present=True)
     cleaning = session.request.options.clean
-    if cleaning is Cleaning.NEVER or (cleaning is Cleaning.ON_SUCCESS and not is_whole):
+    if state.run and state.run.is_kept and cleaning is not Cleaning.NEVER:
+        log.info("the remote files stay, as an earlier run was told not to clean them; `dispatcher clean` removes them")
+    if state.run and cleaning is Cleaning.NEVER:
+        session.record.add(entries.RunKept())
+    if (
+        cleaning is Cleaning.NEVER
+        or (state.run and state.run.is_kept)
+        or (cleaning is Cleaning.ON_SUCCESS and not is_whole)
+    ):
         return
     # Failed tasks, and those that are no longer listed, may have jobs, results or checkpoints out there.
     if state.live or any(task.job and task.is_unfinished for task in state.tasks.values()):
         return
     if all(task.is_listed for task in parts_not_home(driver)):
-        clean(driver)
+        driver.cleaner.clean(keep_leftovers=cleaning is not Cleaning.ALWAYS)
 
 
 def parts_not_home(driver: Driver) -> list[TaskState]:
@@ -141,21 +165,9 @@ def set_success_file(driver: Driver, present: bool) -> None:
         if present:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
+        elif path.is_file() and path.stat().st_size:  # Ours is empty.
+            driver.transfers.downloader.around.superseded.take(name)
+            log.warn(f"{name} is the success_file; what it held is in {driver.transfers.downloader.around.superseded}")
         else:
             path.unlink(missing_ok=True)
     target.outage.wait_out(lambda: target.context.mark_success(target.run_named(""), name, present))
-
-
-def clean(driver: Driver) -> bool:
-    """Remove the run's remote files, and return whether that worked."""
-    session, target = driver.session, driver.target
-    if session.state.run:
-        session.record.add(entries.RunRetired(session.now(), clean=True))
-    for run_id in [each for each, address in session.state.to_clean.items() if address == target.machine.address]:
-        try:
-            target.context.remove(target.run_named(run_id))
-        except RemoteError as error:  # The results are home; this is no reason to wait or to fail.
-            log.warn(f"could not remove {run_id}, and will try again next time: {error}")
-            return False
-        session.record.add(entries.RunCleaned(run_id))
-    return True

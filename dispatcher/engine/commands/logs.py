@@ -7,12 +7,14 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
+from dispatcher.contexts import logbox
 from dispatcher.engine.files import in_place
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.errors import DispatcherError
 from dispatcher.machines.scheduler import CommandMachine
-from dispatcher.model import Presence, Want
+from dispatcher.model import JobRef, Presence, Want
 from dispatcher.record.state import JobState, TaskState
 from dispatcher.record.values import Phase, Stage
 
@@ -28,15 +30,25 @@ def task_file(driver: Driver, task: TaskState, name: str, stream: str, offset: i
     target, limit = driver.target, PIECE if offset >= 0 else 0
     came_home = name in dict(task.files) and task.phase in (Phase.COLLECTED, Phase.FAILED)
     is_written_here = task.job is not None and not driver.holding.has_copies
-    if not came_home and not is_written_here:
-        if not driver.state.ran_in_this_run(task):
-            return None
-        want = Want(task.tree, task.spec.folder, (name,), task.tag, task.is_done, limit=limit)
-        return target.outage.wait_out(lambda: target.context.peek(target.run, want, stream, offset))
+    if came_home or is_written_here:
+        return _piece_of(driver.session.request.work_dir / task.spec.folder / name, offset)
+    is_remote = driver.state.ran_in_this_run(task)
+    kept = Path(driver.holding.kept_log(task, name)) if task.job and name in task.spec.logs else None
+    if kept and not is_remote and (task.is_done or kept.exists()):
+        return _piece_of(kept, offset) or b""  # An empty log has no file.
+    if kept and task.phase is Phase.COLLECTED and kept.exists() and kept.stat().st_size != logbox.SHORTENED:
+        return _piece_of(kept, offset)
+    if not is_remote:
+        return None
+    want = Want(task.tree, task.spec.folder, (name,), task.tag, task.is_done, limit=limit)
+    return target.outage.wait_out(lambda: target.context.peek(target.run, want, stream, offset))
+
+
+def _piece_of(path: Path, offset: int) -> bytes | None:
     try:
-        with open(driver.session.request.work_dir / task.spec.folder / name, "rb") as file:
+        with open(path, "rb") as file:
             file.seek(offset if offset >= 0 else max(0, os.fstat(file.fileno()).st_size + offset))
-            return file.read(limit or None)
+            return file.read(PIECE if offset >= 0 else None)
     except FileNotFoundError:
         return None
 
@@ -73,7 +85,7 @@ class _JobLog:
     """Each call gives what is new, starting over when there is another job."""
 
     def __init__(self, driver: Driver) -> None:
-        self._target, self._cursors = driver.target, dict[str, str]()
+        self._target, self._record, self._cursors = driver.target, driver.session.record, dict[str, str]()
 
     def __call__(self, job: JobState | None) -> Iterator[bytes]:
         if job is None or job.id is None:
@@ -83,11 +95,19 @@ class _JobLog:
         (ref,) = target.refs([job])
         while True:
             cursor = self._cursors.get(ref.name, "")
-            read_page = functools.partial(target.machine.read_log, ref, cursor)
+            read_page = functools.partial(self._read, ref, cursor)
             page, self._cursors[ref.name] = target.outage.wait_out(read_page)
             yield page
             if self._cursors[ref.name] == cursor:
                 return
+
+    def _read(self, job: JobRef, cursor: str) -> tuple[bytes, str]:
+        machine = self._target.machine
+        if isinstance(machine, CommandMachine):
+            kept = Path(self._record.logs_of(job.run.id), os.path.basename(machine.log_name(job)))
+            if (page := _piece_of(kept, int(cursor or 0))) is not None:
+                return page, str(int(cursor or 0) + len(page))
+        return machine.read_log(job, cursor)
 
 
 class _Source:
@@ -175,7 +195,7 @@ def _tail(last_bytes: Callable[[int], bytes | None], lines: int) -> bytes | None
 
 def _why_not(task: TaskState | JobState, name: str | None) -> str:
     if isinstance(task, TaskState) and task.phase is Phase.COLLECTED:
-        return f"{name} was not among the task's backward_files, and the remote files have been cleaned"
+        return f"no {name} of this task has been kept"
     if isinstance(task, TaskState) and task.phase is Phase.FAILED:
         return f"there is no {name}: the task failed before it wrote one; --job shows its job's output"
     return f"there is no {name} yet: the task has not started"

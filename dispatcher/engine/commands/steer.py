@@ -1,8 +1,9 @@
-"""`cancel` and `retry` for single tasks, `where`, and `fetch --partial`."""
+"""`cancel` and `retry` for single tasks, `where`, and fetching a task's files."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import tempfile
 import time
@@ -10,11 +11,13 @@ from pathlib import Path
 
 from dispatcher import log, paths
 from dispatcher.contexts.transfer import Inbox
-from dispatcher.disk import disk_errors
+from dispatcher.disk import disk_errors, make_folders
 from dispatcher.engine.commands import control, finish, run
+from dispatcher.engine.files.download import unmatched
+from dispatcher.engine.files.landing import Landing
 from dispatcher.engine.loop import steering
 from dispatcher.engine.loop.driver import Driver
-from dispatcher.errors import ConfigError, DispatcherError
+from dispatcher.errors import ConfigError, DispatcherError, MissingFileError
 from dispatcher.machines.base import Machine
 from dispatcher.model import Want
 from dispatcher.record import results
@@ -89,7 +92,7 @@ def copy_partial(driver: Driver, task: TaskState) -> Path:
     with disk_errors(work_dir):
         parent.mkdir(exist_ok=True)
         place = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
-        (place / spec.folder).mkdir(parents=True, exist_ok=True)
+        make_folders(place / spec.folder)
     inbox, patterns = Inbox(place, place), tuple(dict.fromkeys(spec.writes))
     if driver.holding.has_copies:
         want = Want(task.tree, spec.folder, patterns, _tag_to_ask_for(driver, task), task.is_done)
@@ -102,6 +105,34 @@ def copy_partial(driver: Driver, task: TaskState) -> Path:
     if not inbox.received:
         log.warn(f"{spec.name or spec.folder} has written none of its files yet")
     return place / spec.folder
+
+
+def fetch_files(driver: Driver, task: TaskState, patterns: tuple[str, ...]) -> list[Path]:
+    """Bring files that nobody declared into the task's folder, from the run's folder or from its leftovers."""
+    record, target, spec = driver.session.record, driver.target, task.spec
+    name, leftovers = spec.name or spec.folder, target.context.leftovers
+    if not driver.holding.has_copies:
+        raise ConfigError(f"{name} ran in place, so all that it made is in {record.work_dir / spec.folder}")
+    if task.job is None or task.phase in (Phase.PENDING, Phase.LIVE):
+        raise ConfigError(f"{name} has not ended; --partial copies its files as they are")
+    places = [task.job.run] if record.state.ran_in_this_run(task) or task.job.run in record.state.to_clean else []
+    places += [lot.name for lot in [record.state.lots.get(task.job.run)] if lot]
+    want, found = Want(task.tree, spec.folder, patterns, task.tag, task.is_done), dict[str, int]()
+    landing = Landing(driver.transfers.downloader.around, [task], (), gently=True)
+    with (
+        disk_errors(record.folder),
+        tempfile.TemporaryDirectory(dir=record.folder) as scratch,
+        contextlib.closing(landing),
+    ):
+        inbox = Inbox(record.work_dir, Path(scratch), gate=landing)
+        for place in map(target.run_named, places if leftovers else ()):
+            assert leftovers
+            found.update(dict.fromkeys(target.outage.wait_out(functools.partial(leftovers.get, place, want, inbox)), 0))
+    if lacking := unmatched(patterns, found):
+        raise MissingFileError(
+            f"{log.some(lacking)} is not among the leftovers of {name}: it made no such file, or they have been removed"
+        )
+    return [record.work_dir / spec.folder / each for each in found if not each.endswith("/")]
 
 
 def _tag_to_ask_for(driver: Driver, task: TaskState) -> str:

@@ -41,7 +41,6 @@ class _CommonLanding(Landing):
     ) -> None:
         super().__init__(around, tasks, {tree})
         self._skip, self._precious = skip, precious
-        self._first_submitted = min((task.submitted for task in tasks), default=0)
         self.came_before: dict[str, int] = {}
         self._kept: list[str] = []
 
@@ -51,7 +50,8 @@ class _CommonLanding(Landing):
         if self._is_an_input_as_hashed(path, incoming):
             return False
         if path in self._precious and is_new and os.path.isfile(target) and not is_equal(incoming, target):
-            self._around.superseded.keep_copy(path, incoming if path in self._skip else target)
+            if path in self._skip:
+                self._around.superseded.keep_copy(path, incoming)
             self._kept.append(path)
         if path in self._skip:
             return False
@@ -67,9 +67,6 @@ class _CommonLanding(Landing):
                 f"{log.some(self._kept)} came back from only some of the tasks; "
                 f"if it was to hold other tasks' part too, the earlier copy is in {self._around.superseded}"
             )
-
-    def _submitted(self, path: str) -> float:
-        return self._first_submitted
 
 
 class CommonOutputs:

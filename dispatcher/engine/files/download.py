@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from dispatcher import log, paths
+from dispatcher.contexts.disk_leftovers import DiskLeftovers
+from dispatcher.contexts.logbox import LogBox
 from dispatcher.contexts.transfer import Inbox, Meter, UnreadableError, UnwritableError
-from dispatcher.disk import disk_errors
+from dispatcher.disk import disk_errors, make_folders
+from dispatcher.engine.files.copies import is_copied_to
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.files.landing import Landing, Neighbourhood
+from dispatcher.engine.files.landing import Aside, Landing, Neighbourhood
 from dispatcher.engine.files.sending import Sender
 from dispatcher.engine.files.stale import FAILURE_FILE, StaleFiles
 from dispatcher.engine.session import Session
@@ -24,6 +28,7 @@ from dispatcher.record.entries import Arrived, CheckpointsCollected, Collected, 
 from dispatcher.record.last_words import tidied
 from dispatcher.record.state import TaskState
 from dispatcher.record.values import Failure, Files
+from dispatcher.script import layout
 from dispatcher.script.layout import TaskEnd
 
 STDERR_TAIL = 1000
@@ -61,11 +66,8 @@ class Downloader:
         return Haul(received=[(job.name, self._target.machine.receive(job, self._meter.add))])
 
     def results(self, tasks: list[TaskState]) -> Haul:
-        shared = self._session.shared_folders
-        wants = [
-            Want(task.tree, task.spec.folder, _to_fetch(task), task.tag, True, task.spec.folder not in shared)
-            for task in tasks
-        ]
+        undeclared = self._made_by([task for task in tasks if self._session.request.wants_all_of(task.spec)])
+        wants = [self._want(task, undeclared.get(task, ())) for task in tasks]
         home: dict[TaskState, Files] = {}
         failures = []
         for task, got in zip(tasks, self._get_some(tasks, wants), strict=False):
@@ -83,12 +85,43 @@ class Downloader:
             new.append(Collected({task.uid: files for task, files in home.items()}))
         return Haul(new, failures, list(findings.to_repeat.items()))
 
+    def _want(self, task: TaskState, undeclared: Sequence[str]) -> Want:
+        declared = _to_fetch(task)
+        logs = tuple(name for name in task.spec.logs if self._holding.has_copies and not paths.covers(declared, name))
+        return Want(task.tree, task.spec.folder, (*declared, *undeclared), task.tag, True, logs=logs)
+
+    def _made_by(self, tasks: list[TaskState]) -> Mapping[TaskState, Sequence[str]]:
+        """For tasks that declare no outputs: what their folders have that is not here. Each file is one task's."""
+        leftovers = self._target.context.leftovers
+        if not tasks or not self._holding.has_copies:
+            return {}
+        if not isinstance(leftovers, DiskLeftovers):  # Their jobs have picked it out.
+            return dict.fromkeys(tasks, (".",))
+        owners = {(layout.tree(task.tree), task.spec.folder): task for task in tasks}
+        starts = (f"{tree}/{folder}".removesuffix("/.") for tree, folder in owners)
+        made: dict[TaskState, dict[str, None]] = defaultdict(dict)
+        for held in leftovers.survey(self._target.run, starts):
+            tree, _, path = held.name.partition("/")
+            if not (path in self._logs or paths.is_in_ours(path) or is_copied_to(held, f"{self._work_dir}/{path}")):
+                task = next(owners[tree, folder] for folder in paths.above(path) if (tree, folder) in owners)
+                made[task][path.removeprefix(paths.join(task.spec.folder, ""))] = None
+        return {task: list(names) for task, names in made.items()}
+
+    @functools.cached_property
+    def _logs(self) -> set[str]:
+        tasks = list(self._session.state.tasks.values())
+        return {paths.join(task.spec.folder, name) for task in tasks for name in task.spec.logs}
+
+    def log_box(self, tasks: Iterable[TaskState]) -> LogBox:
+        by_tag = {task.tag: task for task in tasks}
+        return LogBox(lambda want, name: self._holding.kept_log(by_tag[want.tag], name))
+
     def logs(self, tasks: list[TaskState]) -> Haul:
         allowed = self._session.request.resources.strategy["allow_failure"]
         wants = []
         for task in tasks:
             was_stopped = task.cancel or (task.attempt and task.attempt.result is TaskEnd.STOPPED)
-            with_outputs = (allowed and not was_stopped) or self._may_lack_an_output(task)
+            with_outputs = (allowed and not was_stopped) or self._has_outputs_of_use(task)
             patterns = (*task.spec.logs, *task.spec.results) if with_outputs else task.spec.logs
             has_run = task.attempts or task.attempt
             wants.append(Want(task.tree, task.spec.folder, patterns if has_run else (), task.tag, False))
@@ -103,34 +136,57 @@ class Downloader:
         saved = self.checkpoints([task for task in tasks if task.checkpoint.is_remote and self._holding.has_copies])
         return Haul([*saved, LogsCollected({task.uid: files for task, files in home.items()}, stderr)])
 
-    def _may_lack_an_output(self, task: TaskState) -> bool:
-        """A program written for dpdispatcher may catch that error, and read the task's other outputs."""
-        lacks_one = task.failure is not None and task.failure.cause is Cause.MISSING_OUTPUT
-        return lacks_one and self._session.request.options.allow_absent
+    def _has_outputs_of_use(self, task: TaskState) -> bool:
+        """A program written for dpdispatcher may catch the error of a missing output, and read the task's others."""
+        cause = task.failure and task.failure.cause
+        if cause is Cause.APPEND:
+            return self._holding.has_copies
+        return cause is Cause.MISSING_OUTPUT and self._session.request.options.allow_absent
 
-    def checkpoints(self, tasks: list[TaskState]) -> list[Entry]:
-        wants = [
-            Want(task.tree, task.spec.folder, task.spec.checkpoints, task.tag, False, is_checkpoint=True)
-            for task in tasks
-        ]
-        home = {}
+    def checkpoints(self, all_tasks: list[TaskState]) -> list[Entry]:
+        doubtful = [task for task in all_tasks if task.checkpoint.may_be_torn and self._has_one_at_home(task)]
+        self._set_aside_checkpoints(doubtful)
+        tasks, home = [task for task in all_tasks if task not in doubtful], {}
+        wants = [_checkpoint_of(task) for task in tasks]
         for task, got in zip(tasks, self._get_apart(tasks, wants) if tasks else (), strict=True):
             if isinstance(got, Failure):
                 log.warn(f"the checkpoint of {task.spec.folder} did not come home: {got.detail}")
             else:
                 home[task.uid] = got.files
-        return [CheckpointsCollected(home)] if home else []
+        return [CheckpointsCollected(home, [task.uid for task in doubtful])] if home or doubtful else []
 
-    def get(self, wants: list[Want], landing: Landing) -> list[Got]:
+    def _has_one_at_home(self, task: TaskState) -> bool:
+        return any((self._work_dir / task.spec.folder / name).is_file() for name, _ in task.checkpoint.home)
+
+    def _set_aside_checkpoints(self, tasks: list[TaskState]) -> None:
+        if not tasks:
+            return
+        scratch, superseded = self._session.record.scratch, self.around.superseded
+        aside = Aside(superseded)
+        with disk_errors(self._work_dir):
+            scratch.mkdir(exist_ok=True)
+        with contextlib.closing(Inbox(self._work_dir, scratch, self._meter, gate=aside)) as inbox:
+            self._target.context.get(self._target.run, [_checkpoint_of(task) for task in tasks], inbox)
+        with disk_errors(superseded):
+            superseded.sync()
+        if aside.paths:
+            log.warn(
+                f"{log.some(aside.paths)} may be half written, as its task was killed. The checkpoint that came home "
+                f"earlier stays in its place, and the newer one is in {superseded}"
+            )
+
+    def get(self, wants: list[Want], landing: Landing, logs: LogBox | None = None) -> list[Got]:
         record = self._session.record
         with disk_errors(self._work_dir):
             record.scratch.mkdir(exist_ok=True)
-        inbox = Inbox(self._work_dir, record.scratch, self._meter, record.state.arrived, self._note_large_file, landing)
+        inbox = Inbox(
+            self._work_dir, record.scratch, self._meter, record.state.arrived, self._note_large_file, landing, logs
+        )
         landing.received = inbox.received
-        asked = [want for want in wants if want.patterns]
+        asked = [want for want in wants if want.patterns or want.logs]
         with contextlib.closing(inbox), contextlib.closing(landing):
             listings = iter(self._target.context.get(self._target.run, asked, inbox) if asked else ())
-        got = [self._got(want, next(listings) if want.patterns else [], inbox) for want in wants]
+        got = [self._got(want, next(listings) if want.patterns or want.logs else [], inbox) for want in wants]
         results = ((want, each) for want, each in zip(wants, got, strict=True) if want.succeeded)
         self._sender.keep_outputs((want, dict(each.files)) for want, each in results)
         return got
@@ -162,7 +218,7 @@ class Downloader:
         """Trouble with one task's files, here or there, must not keep the others' from coming home."""
         try:
             landing = Landing(self.around, tasks, {task.tree for task in tasks}, gently=wants[0].is_checkpoint)
-            return list(self.get(wants, landing))
+            return list(self.get(wants, landing, self.log_box(tasks)))
         except (UnreadableError, UnwritableError) as error:
             if len(wants) == 1:
                 cause = Cause.UNREADABLE_OUTPUT if isinstance(error, UnreadableError) else Cause.UNWRITABLE_OUTPUT
@@ -215,12 +271,16 @@ class Downloader:
         path = self._work_dir / task.spec.folder / f"{FAILURE_FILE}{task.failure.step}"
         try:
             with disk_errors(path.parent):
-                path.parent.mkdir(parents=True, exist_ok=True)
+                make_folders(path.parent)
                 path.write_text(f"{task.failure.cause.value}\n", encoding="utf-8")
                 return ((path.name, path.stat().st_mtime_ns),)
         except FileError as error:
             log.warn(f"{task.spec.folder} failed, and cannot be marked so: {error}")
             return ()
+
+
+def _checkpoint_of(task: TaskState) -> Want:
+    return Want(task.tree, task.spec.folder, task.spec.checkpoints, task.tag, False, is_checkpoint=True)
 
 
 def _has_words(task: TaskState) -> bool:

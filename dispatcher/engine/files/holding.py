@@ -15,13 +15,14 @@ from pathlib import Path
 from dispatcher import log, paths
 from dispatcher.disk import digest_of_file, stamp_of
 from dispatcher.engine.files import checkpoints, in_place
+from dispatcher.engine.files.safety_copies import SafetyCopies
 from dispatcher.engine.session import Session
 from dispatcher.model import Input, Launch, Parcel, TaskSpec
 from dispatcher.record.entries import Entry
 from dispatcher.record.results import files_of
 from dispatcher.record.state import TaskState
 from dispatcher.record.values import Files
-from dispatcher.script import render
+from dispatcher.script import layout, render
 
 PAUSE_PER_LOG_BYTE = 2e-6
 PAUSE_PER_COMMON_INPUT = 1e-4  # About twenty times what it takes to see whether one was touched.
@@ -87,8 +88,20 @@ class Holding:
     def pause_after_download(self, tasks: list[TaskState]) -> float:
         """For how long results are left to gather. A log that tasks share comes whole, however few of them do."""
         shared, work_dir = self._session.shared_folders, self._session.request.work_dir
-        logs = {(task.spec.folder, name) for task in tasks if task.spec.folder in shared for name in task.spec.logs}
-        return PAUSE_PER_LOG_BYTE * sum(_size(work_dir / folder / name) for folder, name in logs if self.has_copies)
+        sharing = [task for task in tasks if task.spec.folder in shared and task.job and self.has_copies]
+        logs = {f"{work_dir}/{task.spec.folder}/{name}" for task in sharing for name in task.spec.logs}
+        logs.update(self.kept_log(task, name) for task in sharing for name in task.spec.logs)
+        return PAUSE_PER_LOG_BYTE * sum(map(_size, logs))
+
+    def after_the_run(self, is_complete: bool) -> None:
+        pass
+
+    def kept_log(self, task: TaskState, name: str) -> str:
+        """Where a log that is no output comes home to."""
+        assert task.job
+        is_the_jobs_own = not self.jobs_share_a_tree and task.spec.folder in self._session.shared_folders
+        place = task.job.name if is_the_jobs_own else layout.tree(task.tree)
+        return f"{self._session.record.logs_of(task.job.run)}/{place}/{paths.join(task.spec.folder, name)}"
 
     def inputs_not_returned(self, trees: Iterable[str]) -> list[str]:
         """Inputs that count as common outputs although no job hands them back."""
@@ -178,7 +191,24 @@ class InPlace(Linked):
         return in_place.note_log_offsets(self._session.request.work_dir, tasks)
 
     def before_submit(self, tasks: Iterable[TaskState]) -> None:
+        tasks = list(tasks)
         self._old_checkpoints.clear_for(tasks)
+        self._safety_copies().make_for(tasks)
+
+    def after_the_run(self, is_complete: bool) -> None:
+        if self._session.state.run and (self._copies or not self._session.state.run.is_kept):
+            self._safety_copies().settle(is_complete)
+
+    def _safety_copies(self) -> SafetyCopies:
+        run = self._session.state.run
+        assert run
+        if run.id not in self._copies:
+            self._copies[run.id] = SafetyCopies(self._session, run.id)
+        return self._copies[run.id]
+
+    @functools.cached_property
+    def _copies(self) -> dict[str, SafetyCopies]:
+        return {}
 
     @functools.cached_property
     def _old_checkpoints(self) -> checkpoints.OldCheckpoints:
@@ -237,9 +267,9 @@ def _has_changed(path: str, file: Input) -> bool:
         return False
 
 
-def _size(path: Path) -> int:
+def _size(path: str) -> int:
     try:
-        return path.stat().st_size
+        return os.stat(path).st_size
     except OSError:
         return 0
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import filecmp
 import functools
 import os
-import stat
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 
 from dispatcher import log, paths
-from dispatcher.contexts.transfer import Gate
+from dispatcher.contexts.transfer import BLOCK, Gate
 from dispatcher.disk import digest_of_file, stamp_of
 from dispatcher.engine.files.superseded import Superseded
 from dispatcher.engine.session import Session
@@ -24,6 +23,7 @@ class Neighbourhood:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.superseded = Superseded(session.record)
+        self.replaced_results = 0  # How many of the files that went there had come home earlier.
 
     @functools.cached_property
     def inputs(self) -> Mapping[str, list[tuple[str, Input]]]:
@@ -72,13 +72,14 @@ class Landing(Gate):
     def __init__(
         self, around: Neighbourhood, tasks: Iterable[TaskState], trees: Container[str], gently: bool = False
     ) -> None:
-        """`gently` is for files that are no results: they replace only what has come home before."""
-        self._gently = gently
+        """`gently` is for files that are no results: they replace only what is equal."""
+        self._gently, self._spares_inputs = gently, False
         self._around, self._state, self._trees = around, around.session.state, trees
         self._by_folder: dict[str, list[TaskState]] = defaultdict(list)
         self._own_inputs: dict[str, Input] = {}
         for task in tasks:
             self._by_folder[task.spec.folder].append(task)
+            self._spares_inputs |= around.session.request.wants_all_of(task.spec)  # Nobody said that it writes them.
             self._own_inputs.update((paths.join(task.spec.folder, file.path), file) for file in task.spec.inputs)
         self.received: Mapping[str, int] = {}  # The inbox's.
         self._set_aside: list[str] = []
@@ -91,7 +92,13 @@ class Landing(Gate):
             status = os.lstat(target)
         except FileNotFoundError:
             return True
-        if stat.S_ISDIR(status.st_mode) or not (self._may_replace(path, target, status) or is_equal(incoming, target)):
+        is_a_result = status.st_mtime_ns in self._times_as_a_result(path)
+        if self._has_a_copy(path, incoming, target, is_a_result):
+            return True
+        if is_a_result or (path, status.st_mtime_ns) in self._around.session.results_of_other_records:
+            self._around.superseded.take(path)
+            self._around.replaced_results += 1
+        else:
             self.set_aside(path)
         return True
 
@@ -114,13 +121,13 @@ class Landing(Gate):
         return True
 
     def _is_only_swept_in(self, path: str) -> bool:
-        """Whether nothing asks for it but an optional output that is a task's whole folder."""
+        """Whether nothing asks for it but a wish for a task's whole folder."""
         tasks = [task for folder in paths.above(path.rstrip("/")) for task in self._by_folder.get(folder, ())]
         is_asked_for = paths.covers(self._around.session.request.backward_common, path)
         return (
             bool(tasks)
             and not is_asked_for
-            and all(task.spec.results == task.spec.optional == (".",) for task in tasks)
+            and all(task.spec.results == task.spec.optional in ((), (".",)) for task in tasks)
         )
 
     def set_aside(self, path: str) -> None:
@@ -135,37 +142,12 @@ class Landing(Gate):
                 f"{log.some(self._set_aside, 20)} was in the way of a result, and is now in {self._around.superseded}"
             )
 
-    def _may_replace(self, path: str, target: str, status: os.stat_result) -> bool:
-        came_home_at = self._times_as_a_result(path)
-        if status.st_mtime_ns in came_home_at or self._gently:
-            return status.st_mtime_ns in came_home_at
-        if self._is_an_input_as_hashed(path, target):
-            return True
-        if came_home_at or self._inputs_at(path):
-            return False  # Its user has edited it.
-        # With the change time too: a file that is moved into place keeps its old modification time.
-        if max(status.st_mtime, status.st_ctime) >= self._submitted(path):
-            return False
-        return self._is_named(path) or (path, status.st_mtime_ns) in self._around.session.results_of_other_records
-
-    def _is_named(self, path: str) -> bool:
-        """Whether the user has declared it, or a folder that it is in. A wildcard also takes in their own files."""
-        return path in self._named or not self._named.isdisjoint(paths.above(path))
-
-    @functools.cached_property
-    def _named(self) -> set[str]:
-        names = set(self._around.session.request.backward_common) - {"."}
-        for folder, tasks in self._by_folder.items():
-            names.update(paths.join(folder, name) for task in tasks for name in task.spec.writes if name != ".")
-        return names
-
-    def _submitted(self, path: str) -> float:
-        times = self._submitted_by_folder
-        return min((times[folder] for folder in paths.above(path) if folder in times), default=0)
-
-    @functools.cached_property
-    def _submitted_by_folder(self) -> dict[str, float]:
-        return {folder: min(task.submitted for task in tasks) for folder, tasks in self._by_folder.items()}
+    def _has_a_copy(self, path: str, incoming: str, target: str, is_a_result: bool) -> bool:
+        """Whether nothing is lost if `incoming` takes its place. A result may only have grown, as a shared log does."""
+        if self._gently:
+            return is_equal(incoming, target)
+        is_contained = _begins_with(incoming, target) if is_a_result else is_equal(incoming, target)
+        return is_contained or (not self._spares_inputs and self._is_an_input_as_hashed(path, target))
 
     def _times_as_a_result(self, path: str) -> set[int]:
         times = {
@@ -202,3 +184,27 @@ class Landing(Gate):
 def is_equal(one: str, other: str) -> bool:
     filecmp.clear_cache()  # It goes by names and times, and an incoming file's name is used again and again.
     return os.path.isfile(other) and filecmp.cmp(one, other, shallow=False)
+
+
+def _begins_with(whole: str, part: str) -> bool:
+    if not os.path.isfile(part) or os.path.getsize(part) > os.path.getsize(whole):
+        return False
+    with open(whole, "rb") as one, open(part, "rb") as other:
+        while block := other.read(BLOCK):
+            if one.read(len(block)) != block:
+                return False
+    return True
+
+
+class Aside(Gate):
+    """Lets nothing in. What differs from the work dir's own goes to `superseded/`."""
+
+    def __init__(self, superseded: Superseded) -> None:
+        self._superseded = superseded
+        self.paths: list[str] = []
+
+    def admit(self, path: str, incoming: str, target: str) -> bool:
+        if not is_equal(incoming, target):
+            self._superseded.keep_copy(path, incoming)
+            self.paths.append(path)
+        return False

@@ -5,20 +5,25 @@ from __future__ import annotations
 import errno
 import itertools
 import os
+import re
 import shutil
+import subprocess
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from dispatcher import paths
-from dispatcher.disk import sync_files
+from dispatcher.disk import files_below, make_folders, reflink, remove_tree, sync_files
 from dispatcher.record.record import Record
+
+FOLDER = "superseded"
 
 
 class Superseded:
-    def __init__(self, record: Record) -> None:
-        self._work_dir = record.work_dir
-        when = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-        self._folder = record.folder / "superseded" / when
+    def __init__(self, record: Record, name: str = "") -> None:
+        self._work_dir, self._records = record.work_dir, record.folder
+        self._folder = record.folder / FOLDER / (name or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+        self._unsynced: list[Path] = []
 
     def __str__(self) -> str:
         return paths.shown(self._folder)
@@ -35,34 +40,62 @@ class Superseded:
 
     def _move_across_disks(self, source: Path, target: Path) -> None:
         """The original goes only once its copy would survive a power cut."""
-        is_folder = source.is_dir() and not source.is_symlink()
-        if is_folder:
-            shutil.copytree(source, target, symlinks=True)
-        else:
-            shutil.copy2(source, target, follow_symlinks=False)
-        records = self._folder.parent.parent
-        copies = [target, *(target.rglob("*") if is_folder else ())]
-        above = [folder for folder in target.parents if folder.is_relative_to(records / "superseded")]
-        plain = [each for each in copies + above if not each.is_symlink()]
-        sync_files(records, (str(each.relative_to(records)) for each in plain))
-        if is_folder:
-            shutil.rmtree(source)
-        else:
-            source.unlink()
+        copying = subprocess.run(["cp", "-PRp", "--", source, target], capture_output=True, text=True, check=False)
+        if copying.returncode:
+            raise OSError(errno.EIO, copying.stderr.strip(), os.fspath(source))
+        self._unsynced += [target, *(Path(each) for each in files_below(target) if not target.is_symlink())]
+        self.sync()
+        remove_tree(source)
 
-    def keep_copy(self, path: str, source: str) -> None:
-        shutil.copy2(source, self._room_for(path))
+    def keep_copy(self, path: str, source: str) -> str:
+        """Returns where it is. It is on the disk itself only after `sync`."""
+        target = self._room_for(path)
+        draft = target.with_name(paths.partial_name("copy"))
+        with open(source, "rb") as original, open(draft, "wb") as copy:
+            if not reflink(original.fileno(), copy.fileno()):
+                shutil.copyfileobj(original, copy, 1 << 20)
+        shutil.copystat(source, draft)
+        os.replace(draft, target)
+        self._unsynced.append(target)
+        return str(target)
+
+    def sync(self) -> None:
+        above = {folder for each in self._unsynced for folder in each.parents if folder.is_relative_to(self._records)}
+        plain = [each for each in (*self._unsynced, *above) if not each.is_symlink()]
+        sync_files(self._records, (str(each.relative_to(self._records)) for each in plain))
+        self._unsynced.clear()
+
+    def files(self) -> Iterator[tuple[str, str]]:
+        """Where each of its files was in the work dir, and where it is."""
+        for each in files_below(self._folder):
+            yield re.sub(r"^again-\d+/", "", each.path.removeprefix(f"{self._folder}/")), each.path
+
+    def drop(self, file: str) -> None:
+        """With the folders that are then empty."""
+        os.unlink(file)
+        for folder in Path(file).parents:
+            if folder == self._records:
+                return
+            try:
+                folder.rmdir()
+            except OSError:
+                return
 
     def _room_for(self, path: str) -> Path:
-        """Nothing in here is ever replaced."""
+        """Nothing in here is ever replaced. It is private, as the folders that its files were in may have been."""
+        make_folders(self._folder, 0o700)
         folders = itertools.chain([self._folder], (self._folder / f"again-{n}" for n in itertools.count(1)))
         for target in (folder / path for folder in folders):
             try:
-                target.parent.mkdir(parents=True, exist_ok=True)
+                make_folders(target.parent)
             except (FileExistsError, NotADirectoryError):
-                if self._folder.is_dir():
-                    continue
-                raise
+                continue
             if not os.path.lexists(target):
                 break
         return target
+
+
+def amount_in(record: Record) -> dict[str, object]:
+    """Of all runs of the work dir."""
+    sizes = [each.stat(follow_symlinks=False).st_size for each in files_below(record.folder / FOLDER)]
+    return {"folder": str(record.folder / FOLDER), "files": len(sizes), "size": sum(sizes)}

@@ -87,7 +87,7 @@ class Transfers:
         """Whether anything is under way, or due to come home."""
         state = self._session.state
         due = itertools.chain(state.finished.values(), state.logs_due.values())
-        return not self.is_idle or (state.run is not None and any(task.is_listed for task in due))
+        return not self.is_idle or (state.run is not None and any(map(self._may_come, due)))
 
     @property
     def bytes_moved(self) -> int:
@@ -156,6 +156,10 @@ class Transfers:
         self._down.meter.stopped.set()
         under_way: list[Future[Any]] = [each for each in (self._up.future, self._down.future) if each]
         concurrent.futures.wait(under_way, STOP_PATIENCE)
+        if replaced := self.downloader.around.replaced_results:
+            log.info(
+                f"set aside {log.count(replaced, 'file')} of earlier results in {self.downloader.around.superseded}"
+            )
 
     def bytes_to_send(self) -> int:
         """For a plan: of the inputs of the tasks that are waiting to be sent."""
@@ -211,6 +215,14 @@ class Transfers:
         self._session.record.add(sent)
         self._upload = None
 
+    def _may_come(self, task: TaskState) -> bool:
+        """A whole folder does not while other tasks may be at work in it."""
+        session = self._session
+        if task.phase is Phase.FINISHED and session.request.wants_all_of(task.spec) and self._holding.has_copies:
+            is_shared = self._holding.jobs_share_a_tree and task.spec.folder in session.shared_folders
+            return task.is_listed and not (is_shared and session.state.counts[Phase.LIVE])
+        return task.is_listed
+
     def _next_to_come(self, due: Iterable[TaskState], hold_back_shared: bool) -> list[TaskState]:
         """In a shared folder, a result must not replace a file that a neighbour has yet to send."""
         held_back = self._session.shared_folders if hold_back_shared else ()
@@ -218,7 +230,7 @@ class Transfers:
         ready = (
             task
             for task in due
-            if task.is_listed and task.spec.folder not in held_back and self._fetch_after.get(task.uid, 0) <= now
+            if self._may_come(task) and task.spec.folder not in held_back and self._fetch_after.get(task.uid, 0) <= now
         )
         return list(itertools.islice(ready, BATCH_TASKS))
 

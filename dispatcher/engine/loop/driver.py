@@ -10,6 +10,7 @@ import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
 
+from dispatcher.engine.files.cleaning import Cleaner
 from dispatcher.engine.files.common import CommonOutputs
 from dispatcher.engine.files.holding import holding_for
 from dispatcher.engine.files.transfers import Transfers
@@ -52,6 +53,7 @@ class Driver:
         self.submitter = Submitter(session, self.target, self.holding, self.backlog, self.observer, self.policy)
         self.transfers = Transfers(session, self.target, self.holding, self.backlog, self.policy)
         self.common_outputs = CommonOutputs(session, self.target, self.holding, self.transfers.downloader, self.policy)
+        self.cleaner = Cleaner(session, self.target, self.holding, self.transfers.downloader)
         self.announcer = Announcer(session)
         self.steering = steering.Steering(session, self.backlog)
         self._publisher = Publisher(session, display)

@@ -69,7 +69,7 @@ class Submitter:
         self._outbox = Outbox(session.request.work_dir, _ListeningMeter(session))
         self._not_before = 0.0
         self._queues: dict[str, _Queue] = defaultdict(_Queue)
-        self._has_said_full = False
+        self._has_said_full = self._has_set_access = False
         self._listed_at: dict[tuple[str, str], float] = {}  # By run and tree.
 
     @property
@@ -95,6 +95,10 @@ class Submitter:
         if record.state.run and not record.state.run.ready:
             target.prepare(target.run)
             record.add(entries.RunOpened(target.run.id, address, ready=True))
+            self._has_set_access = True
+        if not self._has_set_access and not record.state.live:  # The setting may have changed since it was made.
+            target.context.set_access(target.run)
+            self._has_set_access = True
 
     def learn_limits(self) -> None:
         machine = self._target.machine

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections import Counter
 from collections.abc import Sequence
 
+from dispatcher import paths
 from dispatcher.errors import MissingFileError
 
 _MANY_FOLDERS = 200
@@ -46,8 +48,12 @@ class Links:
         """Where the folder really is."""
         if folder in self._real:
             return self._real[folder]
-        parent, _, name = folder.rpartition("/")
-        real_parent = self._real.get(parent or ".") or self._real.setdefault(parent, self._follow(parent))
+        for each in reversed(list(itertools.takewhile(lambda each: each not in self._real, paths.above(folder)))):
+            self._real[each] = self._step_to(each)
+        return self._step_to(folder)
+
+    def _step_to(self, folder: str) -> str:
+        real_parent, name = self._real[paths.parent(folder)], folder.rpartition("/")[2]
         path = f"{real_parent}/{name}"
         if self._is_link(real_parent, name):
             path, self._has_any = os.path.realpath(path), True

@@ -50,10 +50,14 @@ class Writers(Generic[T]):
         node._owners.append(owner)
 
     def _find(self, parts: Sequence[str]) -> Iterator[T]:
-        yield from self._owners  # What is declared may be a folder, with all that is below it.
-        for name in self._candidates(parts[0]) if parts and len(self._children) > _FEW else self._children:
-            if not parts or _may_be_equal(parts[0], name):
-                yield from self._children[name]._find(parts[1:])
+        ahead = [(self, 0)]
+        while ahead:
+            node, depth = ahead.pop()
+            yield from node._owners  # What is declared may be a folder, with all that is below it.
+            is_below = depth >= len(parts)
+            names = node._children if is_below or len(node._children) <= _FEW else node._candidates(parts[depth])
+            found = [node._children[name] for name in names if is_below or _may_be_equal(parts[depth], name)]
+            ahead += [(child, depth + 1) for child in reversed(found)]
 
     def _candidates(self, part: str) -> Iterator[str]:
         if paths.is_glob(part):

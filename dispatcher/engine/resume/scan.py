@@ -194,9 +194,9 @@ class _Reader:
             digest = digest_of_file(path)
             if status.st_size > 4096:
                 self._read[node] = digest, stamp
-        return Input(sys.intern(name), digest, status.st_size, stamp, executable)
+        return Input(sys.intern(name), digest, status.st_size, stamp, executable, status.st_mtime_ns)
 
 
 def _is_untouched(file: Input, status: os.stat_result) -> bool:
-    _, _, size, stamp, executable = file
+    _, _, size, stamp, executable, _ = file
     return stamp == stamp_of(status) and size == status.st_size and executable == (status.st_mode & 0o100 > 0)

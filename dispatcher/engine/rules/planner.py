@@ -190,7 +190,7 @@ def _for_more_jobs(state: State, backlog: Queues, room: Room, policy: Policy, mo
 
 
 def _about_tasks(state: State, policy: Policy, moment: Moment) -> list[Action]:
-    decided = [*_failed_by_themselves(state, policy), *_cancelled(state)]
+    decided = [*_failed_by_themselves(state, policy), *_cancelled(state), *_failed_to_append(state, policy)]
     if policy.can_fence:
         if unrevoked := [line for line in _revocations(state) if line not in state.revoked]:
             return [Revoke(unrevoked)]
@@ -209,6 +209,15 @@ def _cancelled(state: State) -> Iterator[Verdict]:
             has_failed_otherwise and task.cancel is Cancel.UNTIL_RETRY
         ):
             yield retries.as_cancelled(task)
+
+
+def _failed_to_append(state: State, policy: Policy) -> Iterator[Verdict]:
+    """A job's tasks answer for its `append_script`, once their results are home."""
+    for job in (each for each in state.unappended.values() if each.closed is not None):
+        tasks = [task for task in map(job.task_at, job.attempts) if task.job is job and task.is_listed]
+        if not any(task.phase is Phase.FINISHED for task in tasks):
+            home = (task for task in tasks if task.phase is Phase.COLLECTED)
+            yield from (retries.after_failed_append(task, job.append_failure, policy) for task in home)
 
 
 def _unwanted(state: State) -> list[TaskState]:

@@ -37,6 +37,7 @@ class Policy:
     raises_memory: bool = False
     raises_walltime: bool = False
     max_same_failures: int = 0
+    max_continuations: int = 100
     no_retry_on: tuple[int, ...] = ()
     wants_pool: bool = False
     pool_settings: str = ""  # A digest of all that bears on how a task runs.
@@ -53,6 +54,7 @@ class Policy:
     can_fence: bool = True
     can_claim_tasks: bool = True
     lags: bool = True
+    jobs_share_a_disk: bool = True
     needs_receiving: bool = False
     forgets_cancelled_elements: bool = False
     terminated_cause: Cause = Cause.LOST
@@ -88,6 +90,7 @@ class Policy:
             raises_memory=strategy["memory_factor"] > 1,
             raises_walltime=strategy["walltime_factor"] > 1,
             max_same_failures=strategy["max_same_failures"],
+            max_continuations=strategy["max_continuations"],
             no_retry_on=tuple(strategy["no_retry_on"]),
             wants_pool=resources.pool,
             pool_settings=fingerprint([settings, request.backward_common]),
@@ -101,6 +104,7 @@ class Policy:
             can_fence=machine.context.live,
             can_claim_tasks=machine.context.live and machine.context.has_task_claims,
             lags=machine.context.lags,
+            jobs_share_a_disk=not machine.context.fetches_inputs,
             needs_receiving=machine.needs_receiving,
             forgets_cancelled_elements=machine.forgets_cancelled_elements,
             terminated_cause=machine.terminated_cause,

@@ -100,9 +100,20 @@ def as_cancelled(task: TaskState) -> Verdict:
     return Verdict.moving(task, Phase.FAILED)._replace(failure=Failure(Cause.CANCELLED))
 
 
-def after_cut_off(task: TaskState, failure: Failure) -> Verdict:
+def after_cut_off(task: TaskState, failure: Failure, policy: Policy, attempt: Attempt) -> Verdict:
     """For a task that has saved its progress, or that a job in a pool began late as it seemed short enough."""
-    return for_free(task)._replace(attempts=task.attempts + 1, failure=failure)
+    verdict = for_free(task)._replace(attempts=task.attempts + 1, failure=failure)
+    most = policy.for_profile(task.spec.needs.profile).max_continuations
+    if not attempt.saved or task.attempts - task.attempts_before < most:
+        return verdict
+    detail = f"it has gone on from a checkpoint {most:,} times without ending, which is strategy.max_continuations"
+    return verdict._replace(phase=Phase.FAILED, failure=failure._replace(detail=detail))
+
+
+def after_failed_append(task: TaskState, detail: str, policy: Policy) -> Verdict:
+    """Its tag stays, so its next job runs only the script. Without a shared disk, that job would have no files."""
+    verdict = for_free(task) if policy.jobs_share_a_disk else starting_over(task)
+    return verdict._replace(phase=Phase.FAILED, failure=Failure(Cause.APPEND, detail=detail))
 
 
 def after_a_bad_node(task: TaskState, failure: Failure, policy: Policy, attempt: Attempt) -> Verdict:

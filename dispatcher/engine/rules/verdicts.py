@@ -113,7 +113,7 @@ def judge(
         elif attempt and on_a_bad_node and pools.may_be_the_nodes_fault(job, attempt):
             verdicts.append(retries.after_a_bad_node(task, failure, policy, attempt))
         elif attempt and _lost_little(attempt, failure.cause, first_end):
-            verdicts.append(retries.after_cut_off(task, failure))
+            verdicts.append(retries.after_cut_off(task, failure, policy, attempt))
         else:
             verdicts.append(retries.after_failure(task, failure, policy, attempt, progressed))
     return cause, verdicts
@@ -195,7 +195,13 @@ def _went_down_with_its_job(job: JobState, attempt: Attempt, cause: Cause | None
 
 def own_failure(attempt: Attempt, detail: str = "") -> Failure:
     code = attempt.code if attempt.result is TaskEnd.EXIT else None
-    return Failure(_OWN_FAULTS[attempt.result], code, attempt.step, attempt.detail or detail, attempt.words)
+    return Failure(
+        _OWN_FAULTS[attempt.result],
+        code,
+        attempt.step,
+        "\n".join(filter(None, [attempt.detail, detail])),
+        attempt.words,
+    )
 
 
 def _last_words(job: JobState, evidence: Evidence) -> str:

@@ -37,9 +37,12 @@ from dispatcher.record.entries.runs import (
     Began,
     Created,
     Ended,
+    LotNamed,
+    LotsRemoved,
     Moved,
     Named,
     RunCleaned,
+    RunKept,
     RunOpened,
     RunRetired,
     RunThinned,
@@ -84,6 +87,8 @@ __all__ = [
     "Listed",
     "LogOffsets",
     "LogsCollected",
+    "LotNamed",
+    "LotsRemoved",
     "Moved",
     "Named",
     "Offered",
@@ -93,6 +98,7 @@ __all__ = [
     "Revoked",
     "Row",
     "RunCleaned",
+    "RunKept",
     "RunOpened",
     "RunRetired",
     "RunThinned",
@@ -117,6 +123,7 @@ AnyEntry = (
     | (Claims | Draining | Events | Intended | Judged | Offered | Seen | Stopping | TaskClaims)
     | (Arrived | Collected | CommonCollected | CommonFetching | Fetching | LogOffsets | LogsCollected | Sent)
     | (Cancelled | CheckpointsCollected | Named | PartsDue | Synced | Uncollected | UsedUp)
+    | (LotNamed | LotsRemoved | RunKept)
 )
 
 

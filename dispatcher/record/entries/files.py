@@ -92,9 +92,12 @@ class LogsCollected(Collected):
 
 class CheckpointsCollected(Entry):
     files: dict[str, Files]  # By uid.
+    set_aside: list[str] = []  # noqa: RUF012  # The uids of those that may be torn, and left the older ones in place.
 
     def apply(self, state: State) -> None:
         state.arrived.clear()
+        for task in (state.tasks[uid] for uid in self.set_aside):
+            task.checkpoint, task.fetching = task.checkpoint._replace(is_remote=False), False
         for uid, files in self.files.items():
             task = state.tasks[uid]
             task.checkpoint, task.fetching = Checkpoint(home=files or task.checkpoint.home), False

@@ -232,6 +232,8 @@ def _assign(state: State, task: TaskState, verdict: Verdict) -> None:
         task.completed = False
         if task.part:
             task.part.is_lost = False
+    if task.job and verdict.failure and verdict.failure.cause is Cause.APPEND:
+        state.unappended.pop(task.job.name, None)
     if verdict.resend is not Resend.NOTHING:
         task.sent = False
         if task.attempt and task.attempt.result is TaskEnd.LOST_FOLDER:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dispatcher.model import Cause
 from dispatcher.record.entries.base import Entry
 from dispatcher.record.state import RunFolder, State
-from dispatcher.record.values import Cancel, Ending, Home, Phase, Settings
+from dispatcher.record.values import Cancel, Ending, Home, KeptLot, Phase, Settings
 
 
 class Created(Entry):
@@ -82,8 +82,9 @@ class RunOpened(Entry):
     ready: bool
 
     def apply(self, state: State) -> None:
-        is_thinned = state.run is not None and state.run.id == self.id and state.run.is_thinned
-        state.run = RunFolder(self.id, self.address, self.ready, is_thinned)
+        if state.run is None or state.run.id != self.id:
+            state.run = RunFolder(self.id, self.address)
+        state.run.address, state.run.ready = self.address, self.ready
         state.known_runs.add(self.id)
 
 
@@ -104,6 +105,7 @@ class RunRetired(Entry):
         for index in (state.live, state.replaced, state.revoked, state.arrived, state.logs_due, state.stale_common):
             index.clear()
         state.pools.clear()
+        state.unappended.clear()
         for tree in state.trees.values():
             tree.sent, tree.lacks = False, set()
         for task in state.tasks.values():
@@ -140,3 +142,30 @@ class RunCleaned(Entry):
 
     def apply(self, state: State) -> None:
         del state.to_clean[self.id]
+
+
+class RunKept(Entry):
+    """The run has completed, and its folder is to stay until `dispatcher clean`."""
+
+    def apply(self, state: State) -> None:
+        if state.run:
+            state.run.is_kept = True
+
+
+class LotNamed(Entry):
+    """Where a retired run's leftovers are going."""
+
+    durable = True
+    run: str
+    lot: KeptLot
+
+    def apply(self, state: State) -> None:
+        state.lots[self.run] = self.lot
+
+
+class LotsRemoved(Entry):
+    runs: list[str]
+
+    def apply(self, state: State) -> None:
+        for run in self.runs:
+            del state.lots[run]

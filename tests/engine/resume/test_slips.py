@@ -127,11 +127,10 @@ def test_a_forgotten_machine_does_not_move_an_unfinished_run_here(lab):
     [
         ({"prepend_script": ["conda-that-is-not-there activate"]}, "'prepend_script' returned 127"),
         ({"append_script": ["exit 3"]}, "'append_script' returned 3"),
-        ({"custom_flags": ["--time=5"]}, "'--time=5' has no effect"),
     ],
 )
-def test_script_lines_that_did_not_work_are_named(lab, caplog, resources, warning):
-    lab.run(lab.tasks(1), resources)
+def test_without_strict_shell_script_lines_that_did_not_work_are_named(lab, caplog, resources, warning):
+    lab.run(lab.tasks(1), {**resources, "strategy": {"strict_shell": False}})
     assert warning in caplog.text
 
 

@@ -1,0 +1,16 @@
+"""The defaults in which our own interface and the dpdispatcher facade differ."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Defaults(NamedTuple):
+    strict_shell: bool  # A command fails when a part of it fails.
+    stale_outputs: str  # What becomes of the files that only an edited task's old version made.
+    allow_absent: bool  # Where dpdispatcher never looked, a listed file that is not there is only a warning.
+    allow_slips: bool  # A repeated or unknown key, or a directive without its prefix, is only a warning.
+
+
+OURS = Defaults(strict_shell=True, stale_outputs="move", allow_absent=False, allow_slips=False)
+FACADE = Defaults(strict_shell=False, stale_outputs="keep", allow_absent=True, allow_slips=True)
