@@ -13,7 +13,7 @@ import pytest
 from dispatcher import JobRecord, TasksFailedError
 from dispatcher.record import journal
 from dispatcher.record.values import Home
-from tests.record.samples import make
+from tests.record.samples import make, make_study
 from tests.support.waiting import until
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -52,12 +52,12 @@ def unpack(lab, monkeypatch, archive):
     return record
 
 
-def bring_back_to_life(lab, record):
+def bring_back_to_life(lab, record, elements=(0, 2)):
     """Start the saved scripts of the jobs that were running, as a scheduler would after a requeue."""
     (script,) = lab.root.glob("**/jobs/*.sh")
     names = re.search(r"^_dp_names=\((.*)\)", script.read_text(), re.M)[1].split()
     started = {}
-    for element, task in ((0, "running"), (2, "waits")):
+    for element, task in zip(elements, ("running", "waits"), strict=True):
         (script.parent.parent / "claims" / names[element]).unlink()
         lab.processes.append(subprocess.Popen(["bash", script, str(element)], start_new_session=True))
         started[task] = f"{lab.processes[-1].pid}@{os.uname().nodename}"
@@ -134,3 +134,30 @@ def test_a_run_of_format_1_with_a_failed_task_is_resumed(lab):
         record.resume()
     assert lab.read("away/out") == "made by the earlier release\n"
     assert [task.attempts for task in record.tasks()] == [1, 4, 1]
+
+
+later_samples = pytest.mark.parametrize(("version", "place"), [(f, p) for f in FORMATS[1:] for p in make.CONTEXTS])
+
+
+@later_samples
+def test_a_failed_run_goes_on_with_its_checkpoint_and_its_common_outputs(lab, monkeypatch, version, place):
+    record = unpack(lab, monkeypatch, SAMPLES / version / f"failed-{place}.tar.gz")
+    assert record.path.with_suffix(".snapshot").exists()
+    assert make_study.seen(record) == json.loads(lab.read("seen.json"))
+    saved = lab.read("saving/state")
+    lab.open("mended")
+    make_study.failed(lab.root, make.CONTEXTS[place]).run_submission(check_interval=0.5)
+    assert (lab.ran(), lab.read("saving/state")) == ({"bad": 1, "saving": 1}, saved + "x\n")
+    assert (lab.read("all/part"), lab.read("all/edited")) == ("part\n", "second")
+
+
+@later_samples
+def test_a_pool_in_flight_is_adopted(lab, monkeypatch, version, place):
+    record = unpack(lab, monkeypatch, SAMPLES / version / f"pool-{place}.tar.gz")
+    assert make_study.seen(record) == json.loads(lab.read("seen.json"))
+    bring_back_to_life(lab, record, elements=(0, 1))
+    lab.open()
+    make_study.pool(lab.root, make.CONTEXTS[place]).run_submission(check_interval=0.5)
+    assert lab.ran() == dict.fromkeys(["running", "waits", "open"], 1)
+    assert [lab.read(f"{name}/out") for name in make_study.POOL] == list(make_study.POOL)
+    assert len(record.status()["jobs"]) == 2

@@ -54,6 +54,11 @@ def wait_for(*names):
     time.sleep(1)
 
 
+def pack(archive):
+    options = ["--format=posix", "--owner=0", "--group=0", "--numeric-owner", "--sort=name"]
+    subprocess.run(["tar", *options, "-C", ROOT, "-czf", archive, "work", "remote"], check=True)
+
+
 def make(kind, context, archive):
     shutil.rmtree(ROOT, ignore_errors=True)
     for name, content in {"shared/ledger": "", "work/params": "p", **{f"work/{n}/in": n for n in TASKS[kind]}}.items():
@@ -69,8 +74,7 @@ def make(kind, context, archive):
         JobRecord.find(ROOT / "work")[0].fetch()
         (ROOT / "shared/first").touch()
         time.sleep(2)
-    options = ["--format=posix", "--owner=0", "--group=0", "--numeric-owner", "--sort=name"]
-    subprocess.run(["tar", *options, "-C", ROOT, "-czf", archive, "work", "remote"], check=True)
+    pack(archive)
     for task in JobRecord.find(ROOT / "work")[0].tasks():
         if task.name in ("running", "waits"):
             os.kill(int(task.job_id.partition("@")[0]), signal.SIGTERM)
