@@ -297,3 +297,14 @@ def test_a_run_logs_in_once_and_a_reconnect_waits_for_a_fresh_code(lab, monkeypa
             until(lambda: not machine.context._transport._connection.is_active())
             assert machine.context.execute("echo 2").text == "2\n"
         assert server.logins == 3
+
+
+@pytest.mark.parametrize("ssh", ["openssh"], indirect=True)
+def test_logs_come_home_with_no_round_trips_of_their_own(ssh, round_trips):
+    tasks = [Task(f"echo line {n}; echo 1 >out", f"t{n}", backward_files=["out"]) for n in range(200)]
+    ssh.run(tasks, {"group_size": 0}, exit_on_submit=True)
+    until(lambda: ssh.finished() == len(tasks))
+    round_trips.clear()
+    ssh.run(tasks, {"group_size": 0})
+    assert len(round_trips) < 25
+    assert b"".join(ssh.record.logs("t199")) == b"line 199\n"

@@ -226,3 +226,10 @@ def test_an_input_that_its_user_has_since_mended_is_no_leftover(held):
     held.write("t/in", "mended")
     held.run(tasks)
     assert (held.remote_runs(), lots(held)) == ([], [])
+
+
+@on_a_remote_disk
+def test_empty_files_alone_are_named_and_not_kept(held, caplog):
+    held.run([held.task("t", "touch WAVECAR")])
+    assert (held.remote_runs(), lots(held)) == ([], [])
+    assert "removed 1 empty file that nobody declared: t/WAVECAR" in caplog.text

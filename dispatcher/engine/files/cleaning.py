@@ -66,7 +66,8 @@ class Cleaner:
         record, leftovers = self._session.record, self._leftovers
         survey, homes = leftovers.survey(run) if leftovers else (), _Homes(self._session, self._holding, run)
         left = self._bring_logs_home(run, [held for held in survey if not homes.has_a_copy(held)], homes)
-        if left and leftovers and keep_leftovers:
+        has_content = any(held.size for held in left)
+        if has_content and leftovers and keep_leftovers:
             names = {held.name for held in left}
             lot = self._name_lot(leftovers, run, left)
             leftovers.keep(run, lot, (held.name for held in survey if held.name not in names))
@@ -74,6 +75,11 @@ class Cleaner:
         record.add(entries.RunCleaned(run.id))
         if keep_leftovers and run.id in record.state.lots:
             self._say_kept(record.state.lots[run.id])
+        elif left and not has_content:
+            empty = log.count(sum(held.files for held in left), "empty file")
+            log.info(
+                f"removed {empty} that nobody declared: {log.some([held.name.partition('/')[2] for held in left])}"
+            )
         elif left and run.id not in record.state.lots:
             log.info(f"removed {_amount(sum(held.files for held in left), sum(held.size for held in left))}")
 
