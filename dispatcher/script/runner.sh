@@ -103,11 +103,9 @@ _dp_name_failed_part() {
     [[ -s $_dp_parts ]] || return 0
     while IFS= read -r -d '' note; do
         [[ $note == "$1 "* ]] || continue
-        # Without what strict.py has added.
-        note=${note#* } note=${note//trap \'_dp_lost_its_reader*\' EXIT; /}
-        [[ $note == '( '*' )' ]] && note=${note:2:${#note}-4}
+        note=${note#* }
         [[ $note == 'return "$1"' || $note == _dp_end_relaxing* ]] && note="source"
-        [[ $note == *_dp_* ]] && continue
+        [[ -z $note || $note == *_dp_* ]] && continue
         _dp_failed_part="\`${note:0:150}\` returned $1; \`|| true\` after it, or strategy.strict_shell: false, allows that"
         break
     done <"$_dp_parts"

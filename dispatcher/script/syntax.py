@@ -31,8 +31,15 @@ class UnclearError(ValueError):
     """The text is not valid, or uses what is not known here."""
 
 
-def commands_in(text: str) -> list[Command]:
+class Scan(NamedTuple):
     """Those within others too."""
+
+    commands: list[Command]
+    pipelines: list[list[Command]]  # Of two or more.
+    process_substitutions: list[int]  # Where the commands of each begin.
+
+
+def scan(text: str) -> Scan:
     scanner = _Scanner(text)
     try:
         scanner.read_commands([""])
@@ -43,7 +50,7 @@ def commands_in(text: str) -> list[Command]:
 
 class _Scanner:
     def __init__(self, text: str) -> None:
-        self.found: list[Command] = []
+        self.found = Scan([], [], [])
         self._text, self._at, self._token_start = text, 0, 0
         self._here_documents: list[re.Pattern[str]] = []  # For their last lines.
         self._in_backquotes = False
@@ -51,12 +58,17 @@ class _Scanner:
     def read_commands(self, ends: Container[str]) -> str:
         """Up to one of these tokens, which it returns."""
         name, start, end, may_be_keyword = "", 0, 0, True
+        pipeline: list[Command] = []
         while True:
             token = self._token()
             is_keyword = may_be_keyword and token in (*_LEAD_INS, *_CLOSING_WORDS)
             if is_keyword or token in (*_SEPARATORS, *_CASE_ENDS, ")", "`", ""):
                 if name:
-                    self.found.append(Command(start, end, name, token))
+                    pipeline.append(Command(start, end, name, token))
+                    self.found.commands.append(pipeline[-1])
+                    if token not in ("|", "|&"):
+                        self.found.pipelines.extend([pipeline] if len(pipeline) > 1 else [])
+                        pipeline = []
                 if token in ends:
                     return token
                 if token not in (*_SEPARATORS, *_LEAD_INS):
@@ -130,6 +142,7 @@ class _Scanner:
         start = self._at
         while True:
             if self._skip(_WORD_BEGINS):
+                self.found.process_substitutions.append(self._at)
                 self._read_substitution(")")
             elif self._text.startswith("(", self._at) and self._text[start : self._at] not in (*_ENDS, *_LEAD_INS):
                 self._at += 1  # An array, a pattern of `extglob`, or the head of a function.

@@ -29,6 +29,18 @@ ORDINARY = [
     "[ -e nothing ] && echo never\nif grep -q nothing /dev/null; then echo never; fi\necho end",
     "false | cat || true; false || :; set +e; false; echo end",
     "time -p yes 2>/dev/null | head -n 1; echo a\\|b $'c\\'|' | cat",
+    'sh -c "exit 7" || echo "exit=$?" | cat; echo hello; echo $_ | cat',
+    'sh -c "exit 7" | cat; echo "${PIPESTATUS[0]}" | cat; false | cat; if [ "${PIPESTATUS[0]}" = 1 ]; then echo no; fi',
+    'c="seq 1000000 | grep -q 5"; if eval "$c"; then echo found; fi; eval "yes | head -n 1"; echo end',
+    "echo 'has() { seq 1000000 | grep -q 5; }' >lib; . ./lib; has; if has; then echo found; fi",
+    "trap 'yes | head -n 1' EXIT; trap 'echo error' ERR; yes | head -n 1",
+    "seq 100000 >f; find . -name f -exec cat {} + | head -n 1; if echo f | xargs cat | grep -q 5; then echo found; fi",
+    "sim() { echo partial >out; seq 1000000; echo final >out; }; sim | head -n 1; cat out",
+    ": >out; for i in 1 2 3; do echo $i >>out; seq 100000; done | grep -m1 5; cat out",
+    "cat <(false; echo rest) <(grep nothing /dev/null); echo $(false; echo rest)",
+    "f() { echo a | cat; false | cat; }; declare -f f >lib; bash -c '. ./lib; f'; echo $?",
+    "sleep 30 | sleep 30 & kill $!; kill %1; echo end",
+    "set -u; IFS=,; (echo a | cat) & wait; (false || true; echo b) & wait $!",
     f"{sys.executable} -c 'while True: print(1)' | head -n 1; echo end",
 ]
 FAILING = {
@@ -43,6 +55,11 @@ FAILING = {
     "cd nowhere; echo end": 1,
     "source ./nothing; echo end": 1,
     "echo : >lib; source ./lib; bash -c 'exit 3' | cat": 3,
+    "{ seq 1000000; bash -c 'exit 3'; } | head -n 0": 3,
+    "(bash -c 'exit 3'; echo more) & wait": 3,
+    "bash -c 'exit 3' | cat & wait $!; echo end": 3,
+    "bash -c 'echo Broken pipe >&2; exit 3' | tee out": 3,
+    f"{sys.executable} -c 'while True: print(1)' | head -n 0; bash -c 'exit 3' | head": 3,
     "yes | bash -c 'exit 3'; echo end": 3,
     "bash -c 'exit 3' | cat || exit 9": 9,
 }
@@ -55,12 +72,12 @@ def run(text, folder, shell="bash"):
 
 
 def strictly(text, folder, shell="bash"):
-    return run(f"{library.load('strict.sh')}\n{strict.command(text)}", folder, shell)
+    return run(f"_dp_parts={folder}/parts\n{library.load('strict.sh')}\n{strict.command(text)}", folder, shell)
 
 
 @pytest.mark.parametrize("text", ORDINARY)
 def test_ordinary_shell_gives_what_it_gives_by_hand(text, tmp_path):
-    syntax.commands_in(text)
+    syntax.scan(text)
     status, output = run(text, tmp_path)
     assert (status, bool(output)) == (0, True)
     assert strictly(text, tmp_path) == (0, output)
@@ -72,12 +89,12 @@ def test_a_part_that_fails_ends_the_command(text, tmp_path):
 
 
 def test_a_shell_that_is_not_bash_stops_at_a_line_that_fails(tmp_path):
-    assert strictly("yes | head -n 1; sh -c 'exit 3'; echo end", tmp_path, "sh") == (3, "y\n")
+    assert strictly("echo y | cat; sh -c 'exit 3'; echo end", tmp_path, "sh") == (3, "y\n")
 
 
 @pytest.mark.parametrize("text", ["echo 'open | cat", "if true; then a | b", "a | b )", "$(" * 5000])
 def test_text_that_is_not_valid_is_left_for_bash_to_refuse(text):
-    assert strict.command(text) == f"_dp_be_strict; {text}"
+    assert strict.command(text) == f"_dp_be_strict; _dp_use_pipefail; {text}"
 
 
 def test_a_single_command_stays_as_it_is():
