@@ -7,7 +7,8 @@ import statistics
 
 from benchmarks import cluster
 from benchmarks.measuring import DISPATCHER, SETTLE, Workload, figure, own_python, timed
-from dispatcher import Machine, Submission, Task, log
+from dispatcher import Machine, Submission, Task
+from dispatcher.helpers import log
 from tests.support.relay import Relay
 
 MODEL_SIZE = 40_000_000

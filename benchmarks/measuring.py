@@ -116,8 +116,6 @@ class Workload:
                 raise SystemExit(f"the result of t{i} is wrong")
 
     def command(self, package):
-        if package == "linking":
-            return [own_python(), cluster.ROOT / "benchmarks/linking.py", "dispatcher", "workload.json"]
         if package == "release":
             return [release_python(), *self.command("dispatcher")[1:]]
         python = own_python() if package == "dispatcher" else peers_python()

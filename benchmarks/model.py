@@ -9,7 +9,8 @@ import time
 
 from dispatcher import Machine, Resources, Submission, Task
 from dispatcher.contexts.base import Context
-from dispatcher.model import JobVariables, Observation, Presence
+from dispatcher.machines.base import JobVariables
+from dispatcher.model import Observation, Presence
 from dispatcher.script import layout
 
 GROUP_SIZE = 1000

@@ -41,7 +41,7 @@ def many(arguments):
     """5,000 tiny tasks in 2 jobs, Shell and Local; the reference is xargs -P2 bash -c, with no staging"""
     workload = Workload(5000, {"group_size": 2500})
     others = {"reference": ["sh", "-c", """ls -d work/t* | xargs -P2 -n1 bash -c 'cd "$0" && cat in > out'"""]}
-    others.update({name: workload.command(name) for name in ["linking", *["hyperqueue", "parsl"] * arguments.peers]})
+    others.update({name: workload.command(name) for name in ["hyperqueue", "parsl"] * arguments.peers})
     race(workload, arguments, 1.5, others, 1.15)
 
 

@@ -1,6 +1,5 @@
 """A resumable dispatcher for shell tasks: kill it at any moment and run it again."""
 
-from dispatcher import _dargs  # noqa: F401
 from dispatcher._version import __version__
 from dispatcher.errors import (
     CancelledError,
@@ -14,8 +13,9 @@ from dispatcher.errors import (
 from dispatcher.job import Job
 from dispatcher.job_record import JobRecord
 from dispatcher.machines.base import Machine
-from dispatcher.model import JobStatus, TaskResult
+from dispatcher.model import JobStatus
 from dispatcher.resources import Resources
+from dispatcher.result import TaskResult
 from dispatcher.submission import Submission
 from dispatcher.task import Task
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dispatcher.model import TaskResult
+from dispatcher.result import TaskResult
 
 
 class DispatcherError(RuntimeError):

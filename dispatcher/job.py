@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from dispatcher.helpers.digests import fingerprint
 from dispatcher.machines.base import Machine
-from dispatcher.model import JobStatus, fingerprint
+from dispatcher.model import JobStatus
 from dispatcher.resources import Resources
 from dispatcher.task import Task
 

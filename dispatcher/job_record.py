@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from dispatcher import log, paths
 from dispatcher.config.loadable import File
 from dispatcher.engine.commands import control, logs, run, signals, steer
 from dispatcher.engine.files import superseded
 from dispatcher.engine.request import Request
 from dispatcher.errors import ConfigError
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.paths import RECORD_FOLDER
 from dispatcher.machines.base import Machine
-from dispatcher.model import RECORD_FOLDER, TaskResult
 from dispatcher.record import results, summary
 from dispatcher.record.folders import VARIABLE, Folders
 from dispatcher.record.naming import Names
@@ -24,7 +24,8 @@ from dispatcher.record.orders import Deed, Order
 from dispatcher.record.record import NoRecordError, Record, paths_in
 from dispatcher.record.state import State
 from dispatcher.record.values import Ending, Phase
-from dispatcher.task import patterns_of
+from dispatcher.result import TaskResult
+from dispatcher.task import as_list
 from dispatcher.views import notebook, notify, progress, usage, wording
 
 
@@ -238,10 +239,10 @@ class JobRecord:
 
     def fetch_files(self, name: File | int, files: Iterable[File] | File) -> list[Path]:
         """Bring files that a task made and did not declare into its folder, and return where they are."""
-        if not (patterns := patterns_of(files, "files")):
+        if not (names := [str(each) for each in as_list(files)]):
             raise ConfigError("name at least one file")
         with control.attached(self._copy(), self.machine, lock=False) as driver:
-            return steer.fetch_files(driver, Names(driver.state).task(_as_name(name)), patterns)
+            return steer.fetch_files(driver, Names(driver.state).task(_as_name(name)), names)
 
     def fetch(self) -> int:
         """Bring finished results home now, and return their number."""

@@ -2,35 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from dispatcher.resources import Resources
-
-RECORD_FOLDER = ".dispatcher"
-
-_compact = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
-
-def fingerprint(value: object, length: int = 20) -> str:
-    """A stable digest of a JSON value. Records and tags hold these, so it must never change."""
-    return hashlib.sha256(_compact(value).encode()).hexdigest()[:length]
-
-
-def fingerprints_so_far(values: Iterable[object], length: int) -> Iterator[str]:
-    """The `fingerprint` of the list of the first value, of the first two, and so on, reading each once."""
-    begun, separator = hashlib.sha256(), "["
-    for value in values:
-        begun.update((separator + _compact(value)).encode())
-        whole, separator = begun.copy(), ","
-        whole.update(b"]")
-        yield whole.hexdigest()[:length]
+from dispatcher.helpers.digests import fingerprint
+from dispatcher.helpers.paths import RECORD_FOLDER
+from dispatcher.resources import Resources
 
 
 class Cause(str, Enum):
@@ -175,7 +155,6 @@ class Want(NamedTuple):
     patterns: tuple[str, ...]
     tag: str  # The task's tag; "" for common files.
     succeeded: bool
-    exclusive: bool = False  # Nothing will write to these remote files again.
     is_checkpoint: bool = False
     limit: int = 0  # If set, `peek` may stop after this many bytes, and is then asked for the rest.
     logs: tuple[str, ...] = ()  # Names, not patterns, of files that go to the inbox's `logs` and not to the work dir.
@@ -249,17 +228,6 @@ class JobRef(NamedTuple):
     id: str | None  # None if the submit's reply never arrived: look it up by `launch`.
 
 
-class JobVariables(NamedTuple):
-    """Shell text by which a running script learns who it is."""
-
-    job_id: str  # A word that expands to an id of this job that `query` and `cancel` accept.
-    element: str = "0"  # A word that expands to its array index, from 0.
-    chief: str = "true"  # A command that succeeds on exactly one of the job's replicas.
-    replica: str = ""  # In a user's own array: a word for this element's index,
-    replicas: int = 0  # and how many elements must succeed.
-    node: str = "$HOSTNAME"  # A word for the scheduler's name of the node that it runs on.
-
-
 class Observation(NamedTuple):
     """What a scheduler says about one job."""
 
@@ -283,27 +251,6 @@ class QueuedJob(NamedTuple):
     queue: str = ""
     share: str = ""
     reason: str = ""
-
-
-@dataclass(frozen=True)
-class TaskResult:
-    """Where a task stands, or how it ended."""
-
-    name: str
-    index: int
-    task_work_path: str
-    state: str
-    attempts: int = 0
-    cause: str | None = None
-    exit_code: int | None = None
-    detail: str = ""
-    job_id: str | None = None
-    host: str = ""
-    stderr: str = ""
-    stdout: str = ""  # Of a failure that left nothing on standard error.
-    began: float | None = None  # Of its latest attempt, in seconds since 1970.
-    ended: float | None = None
-    params: dict[str, Any] = field(default_factory=dict, hash=False)
 
 
 class CheckStep(NamedTuple):

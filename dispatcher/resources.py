@@ -8,8 +8,7 @@ from typing import Any
 
 from dargs import Argument, Variant
 
-from dispatcher import plugins
-from dispatcher.config import legacy, schema, units
+from dispatcher.config import legacy, plugins, schema, units
 from dispatcher.config.checking import (
     Checker,
     Option,
@@ -22,7 +21,7 @@ from dispatcher.config.checking import (
 )
 from dispatcher.config.defaults import OURS, Defaults
 from dispatcher.config.loadable import File, Loadable, without_comments
-from dispatcher.model import fingerprint
+from dispatcher.helpers.digests import fingerprint
 
 _fields = functools.cache(schema.resources_fields)
 # Besides those two themselves, the keys that bear on how much memory and time a job needs.
@@ -199,7 +198,7 @@ class Resources(Loadable):
         values = _check(data, checker, path)
         if len(checker.problems) > before:
             return None
-        envs = without_comments(values["envs"])
+        envs = {name: value for name, value in values["envs"].items() if schema.is_variable(name)}
         return cls(
             **{
                 **values,
@@ -255,7 +254,9 @@ def checked_for(
     checker = Checker(defaults=defaults)
     known = {name: field for field in (*options, *_fields()) for name in (field.name, *field.alias)}
     for key in result.kwargs:
-        if not quiet and key not in known and not result.strategy["customized_script_header_template_file"]:
+        if not quiet and getattr(known.get(key), "vital", False) and known[key] not in options:
+            checker.slip(f"resources.kwargs.{key}", "has no effect here: put it in the resources themselves")
+        elif not quiet and key not in known and not result.strategy["customized_script_header_template_file"]:
             say = checker.slip if misspells_a_vital_key(key, known) else checker.warn
             say(f"resources.kwargs.{key}", f"this machine has no such option{suggestion(key, known)}")
     result.kwargs.update(checker.mapping(options, result.kwargs, "resources.kwargs", foreign=result.kwargs))

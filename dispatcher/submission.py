@@ -10,8 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dispatcher import log, paths
-from dispatcher.bulk import in_bulk
 from dispatcher.config import reading, schema
 from dispatcher.config.defaults import OURS
 from dispatcher.config.loadable import File
@@ -19,14 +17,18 @@ from dispatcher.engine.commands import run, signals
 from dispatcher.engine.intake import checked_tasks, validate_on_machine
 from dispatcher.engine.request import Options, Request, resources_for, work_dir_of
 from dispatcher.errors import ConfigError
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.bulk import in_bulk
+from dispatcher.helpers.digests import fingerprint
 from dispatcher.job import Job
 from dispatcher.machines.base import Machine
-from dispatcher.model import JobStatus, Presence, TaskResult, fingerprint
+from dispatcher.model import JobStatus, Presence
 from dispatcher.record import outline, results
 from dispatcher.record.results import Status
 from dispatcher.record.state import JobState, State, TaskState
 from dispatcher.record.values import Phase
 from dispatcher.resources import Resources
+from dispatcher.result import TaskResult
 from dispatcher.task import Task, as_list, patterns_of
 from dispatcher.views import notebook, notify, progress, wording
 

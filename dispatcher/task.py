@@ -14,13 +14,13 @@ from typing import Any
 
 from dargs import Argument
 
-from dispatcher import paths
 from dispatcher.config import profiles, schema, units
 from dispatcher.config.checking import Checker, plain, with_quoted_paths
 from dispatcher.config.loadable import File, Loadable
+from dispatcher.config.templates import fill_all
 from dispatcher.errors import ConfigError
+from dispatcher.helpers import paths
 from dispatcher.model import NO_NEEDS, JobStatus, Needs, TaskSpec
-from dispatcher.templates import fill_all
 
 _fields = functools.cache(schema.task_fields)
 _needs_fields = functools.cache(schema.needs_fields)

@@ -23,22 +23,12 @@ def test_importing_and_loading_configs_make_no_file_and_import_no_sdk(tmp_path):
     program = (
         "import sys, dispatcher, logging; dispatcher.Machine.arginfo(); dispatcher.Resources.arginfo();"
         "dispatcher.Machine('Slurm', 'SSH', remote_root='/r', remote_profile={'hostname': 'h'});"
-        "print({'paramiko', 'boto3', 'oss2', 'google.auth', 'kubernetes', 'rich', 'click', 'typeguard'}"
+        "print({'paramiko', 'boto3', 'oss2', 'google.auth', 'kubernetes', 'rich', 'click'}"
         "& set(sys.modules),"
         "logging.getLogger('dispatcher').handlers, logging.root.handlers)"
     )
     output = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env={"HOME": str(tmp_path)})
     assert (output, list(tmp_path.iterdir())) == (b"set() [] []\n", [])
-
-
-def test_dargs_still_checks_types_with_the_real_typeguard():
-    program = (
-        "import dispatcher, dargs, pytest\n"
-        "with pytest.raises(dargs.dargs.ArgumentTypeError):\n"
-        "    dispatcher.Task.arginfo().check_value({'command': 'true', 'task_work_path': 't', 'forward_files': [1]})\n"
-        "import typeguard; print(dargs.dargs.typeguard.check_type is typeguard.check_type, bool(typeguard.__file__))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program]) == b"True True\n"
 
 
 def test_running_leaves_logging_signals_and_random_state_as_they_were(lab):

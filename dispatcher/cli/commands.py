@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from dispatcher import Submission, __version__, paths
+from dispatcher import Submission, __version__
 from dispatcher.cli import loading, looking, output, steering
 from dispatcher.cli.errors import FAILED, Guarded
 from dispatcher.cli.options import (
@@ -20,6 +20,7 @@ from dispatcher.cli.options import (
     submission_options,
 )
 from dispatcher.errors import ConfigError, DispatcherError
+from dispatcher.helpers import paths
 from dispatcher.resources import checked_for
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from dispatcher import log
 from dispatcher.errors import CancelledError, ConfigError, DispatcherError, TasksFailedError
+from dispatcher.helpers import log
 from dispatcher.record.record import NoRecordError
 
 TASKS_FAILED, BAD_INPUT, FAILED, CANCELLED, INTERRUPTED, PIPE_CLOSED = 1, 2, 3, 4, 130, 141

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from dispatcher import JobRecord, log
+from dispatcher import JobRecord
 from dispatcher.cli import loading, output
 from dispatcher.cli.options import (
     FILE,
@@ -18,6 +18,7 @@ from dispatcher.cli.options import (
     unlisted_option,
     work_dir_argument,
 )
+from dispatcher.helpers import log
 from dispatcher.record import results
 
 

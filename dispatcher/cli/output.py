@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dispatcher import log, paths
 from dispatcher.config import units
+from dispatcher.helpers import log, paths
 from dispatcher.model import CacheUsage, CheckStep
 from dispatcher.record import results
 from dispatcher.views import notebook, wording

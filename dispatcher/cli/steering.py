@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from dispatcher import log
 from dispatcher.cli import loading, output
 from dispatcher.cli.options import (
     change_option,
@@ -17,6 +16,7 @@ from dispatcher.cli.options import (
     work_dir_argument,
 )
 from dispatcher.errors import DispatcherError
+from dispatcher.helpers import log
 
 
 @click.command()

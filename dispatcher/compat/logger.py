@@ -6,7 +6,7 @@ import contextlib
 import logging
 import sys
 
-from dispatcher import log, paths
+from dispatcher.helpers import log, paths
 
 
 class _LogFile(logging.FileHandler):

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import dispatcher
-from dispatcher import plugins
 from dispatcher.compat.saved import record
+from dispatcher.config import plugins
 from dispatcher.config.defaults import FACADE
 from dispatcher.config.loadable import File
 from dispatcher.contexts.base import Context, ShellContext

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from dispatcher import JobStatus, Submission, Task, paths
+from dispatcher import JobStatus, Submission, Task
+from dispatcher.helpers import paths
 from dispatcher.task import as_list
 
 

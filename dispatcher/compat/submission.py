@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dispatcher
-from dispatcher import Job, JobStatus, Task, TasksFailedError, log
+from dispatcher import Job, JobStatus, Task, TasksFailedError
 from dispatcher.compat.machine import Machine, OldContext
 from dispatcher.compat.passing_over import pass_over_records
 from dispatcher.compat.saved import record as saved
@@ -19,6 +19,7 @@ from dispatcher.engine.commands import control, preview
 from dispatcher.engine.request import Options, Request
 from dispatcher.engine.resume import choose_record
 from dispatcher.engine.rules.backlog import deal
+from dispatcher.helpers import log
 from dispatcher.model import Cause, Run
 from dispatcher.record import entries, outline
 from dispatcher.record.folders import Folders

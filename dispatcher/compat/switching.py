@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from dispatcher.disk import disk_errors
 from dispatcher.errors import ConfigError, DispatcherError
-from dispatcher.model import fingerprint
+from dispatcher.helpers.digests import fingerprint
+from dispatcher.helpers.disk import disk_errors
 
 # Not a top-level package of ours, which would overwrite the real one's files.
 SHIM = str(Path(__file__).with_name("shim"))

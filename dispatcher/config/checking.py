@@ -15,9 +15,9 @@ from typing import Any, get_args, get_origin
 from dargs import Argument
 from dargs.dargs import ArgumentKeyError, ArgumentTypeError, ArgumentValueError
 
-from dispatcher import log
 from dispatcher.config.defaults import OURS, Defaults
 from dispatcher.errors import ConfigError
+from dispatcher.helpers import log
 
 MAX_PROBLEMS = 30
 _WORDS = {str: "text", int: "a whole number", float: "a number", bool: "true or false", dict: "a mapping"}
@@ -62,10 +62,7 @@ class Option(Argument):
         alias: Iterable[str] | None = None,
     ) -> None:
         types = [*(dtype if isinstance(dtype, list) else [dtype]), *([dict] if secret else [])]
-        if type(default) not in [get_origin(each) or each for each in types]:
-            types.append(type(default))
-        super().__init__(name, types, fields, optional=True, alias=alias, doc=doc)
-        self.default = default  # Given it earlier, dargs would import typeguard to do as above.
+        super().__init__(name, types, fields, optional=True, default=default, alias=alias, doc=doc)
         self.rule = check
         self.secret = secret
         self.vital = vital
@@ -119,7 +116,9 @@ def _nearest(word: str, known: Iterable[str], likeness: float) -> str | None:
 
 
 def misspells_a_vital_key(word: str, known: Mapping[str, Argument]) -> bool:
-    near = _nearest(word, known, 0.7)
+    near, letters = _nearest(word, known, 0.7), re.sub(r"[^a-z]", "", word.lower())
+    # Such as ssh's own StrictHostKeyChecking, for host_key_policy.
+    near = near or next((name for name in known if "_" in name and "".join(name.split("_")[:2]) in letters), None)
     return near is not None and getattr(known[near], "vital", False)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from dispatcher.config.checking import plain, require_plain, with_quoted_paths
 from dispatcher.config.loadable import without_comments
 from dispatcher.errors import ConfigError
-from dispatcher.model import fingerprint
+from dispatcher.helpers.digests import fingerprint
 
 SHELL_KEYS = ("module_list", "source_list", "prepend_script", "append_script")
 _MERGED = ("envs", "strategy", "kwargs")
@@ -42,7 +42,8 @@ def lay_over(base: Mapping[str, Any], overlay: Mapping[str, Any]) -> dict[str, A
     """Mappings are merged key by key. Any other value, a list too, replaces the one below it."""
     merged = {**base, **overlay}
     for key in _MERGED:
-        merged[key] = {**base[key], **without_comments(overlay.get(key) or {})}
+        given = overlay.get(key) or {}
+        merged[key] = {**base[key], **(given if key == "envs" else without_comments(given))}
     for name, value in (overlay.get("envs") or {}).items():
         if value is None:
             merged["envs"][name] = ""

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from dispatcher import log
 from dispatcher.config.defaults import OURS, Defaults
 from dispatcher.errors import ConfigError, MissingFileError
+from dispatcher.helpers import log
 
 MAX_BYTES = 256 * 1024 * 1024
 MAX_DEPTH = 64

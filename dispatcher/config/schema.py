@@ -15,6 +15,11 @@ MAX_TASKS = 2_000_000
 DURATION = [str, int, float]
 
 
+def is_variable(name: object) -> bool:
+    """A key of `envs` that begins with `_` is a comment, unless it is in capitals as `_JAVA_OPTIONS` is."""
+    return not str(name).startswith("_") or re.fullmatch(r"_+[A-Z][A-Z0-9_]*", str(name)) is not None
+
+
 def _variables(envs: Mapping[Any, Any]) -> None:
     for name, value in envs.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)):

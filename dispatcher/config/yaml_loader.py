@@ -57,7 +57,7 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_mapping_node(anchor)
         seen = set()
         for key, _ in node.value:
-            if isinstance(key.value, str) and not key.value.startswith(("_", "<<")):
+            if isinstance(key.value, str) and not key.value.startswith("_"):
                 if key.value in seen:
                     self.repeated(f"{self.source}, line {key.start_mark.line + 1}", key.value)
                 seen.add(key.value)

@@ -11,9 +11,9 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO, TYPE_CHECKING, NamedTuple
 
-from dispatcher import paths
 from dispatcher.contexts.transfer import BLOCK, Inbox, Outbox
 from dispatcher.errors import UnknownOutcomeError
+from dispatcher.helpers import paths
 from dispatcher.model import Input, Want
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import Any
 
 from dargs import Argument
 
-from dispatcher import plugins
+from dispatcher.config import plugins
 from dispatcher.config.checking import Option, one_line
 from dispatcher.contexts.retrying import persist
 from dispatcher.errors import DispatcherError, RemoteError, TryLaterError, UnknownOutcomeError

@@ -20,8 +20,8 @@ from dispatcher.contexts.leftovers import Leftovers
 from dispatcher.contexts.store import StoreContext
 from dispatcher.contexts.store_leftovers import StoreLeftovers
 from dispatcher.contexts.transfer import BLOCK
-from dispatcher.disk import disk_errors
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError, UnknownOutcomeError
+from dispatcher.helpers.disk import disk_errors
 from dispatcher.model import Run
 from dispatcher.script.layout import MANIFEST
 

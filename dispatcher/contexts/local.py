@@ -14,7 +14,6 @@ from typing import Any
 
 from dargs import Argument
 
-from dispatcher import paths
 from dispatcher.config.checking import Option
 from dispatcher.contexts.base import C_LOCALE, Reply, ShellContext
 from dispatcher.contexts.bash import run_bash
@@ -22,10 +21,12 @@ from dispatcher.contexts.disk_shelf import DiskCache, DiskShelf
 from dispatcher.contexts.logbox import LONG_LOG
 from dispatcher.contexts.shelf import Cache, Source
 from dispatcher.contexts.transfer import BLOCK, Inbox, Outbox, UnreadableError
-from dispatcher.disk import create_anew, disk_error, disk_errors, make_folders, reflink, write_all
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError
-from dispatcher.lookup import Globber
-from dispatcher.model import RECORD_FOLDER, Input, Parcel, Run, Want
+from dispatcher.helpers import paths
+from dispatcher.helpers.disk import create_anew, disk_error, disk_errors, make_folders, reflink, write_all
+from dispatcher.helpers.lookup import Globber
+from dispatcher.helpers.paths import RECORD_FOLDER
+from dispatcher.model import Input, Parcel, Run, Want
 from dispatcher.script import layout
 from dispatcher.script.layout import FOLDERS, MANIFEST
 from dispatcher.script.words import quote

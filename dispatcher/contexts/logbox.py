@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from dispatcher.disk import disk_errors, make_folders, write_all
+from dispatcher.helpers.disk import disk_errors, make_folders, write_all
 from dispatcher.model import Want
 
 LONG_LOG = 8 << 20  # Of a longer one, only the two ends come home.

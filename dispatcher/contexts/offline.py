@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dispatcher.contexts.local import LocalContext
 from dispatcher.contexts.transfer import Outbox
-from dispatcher.disk import remove_tree, sync_files
+from dispatcher.helpers.disk import remove_tree, sync_files
 from dispatcher.model import Parcel, Run
 
 

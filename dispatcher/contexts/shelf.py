@@ -6,7 +6,6 @@ nothing from a run that is under way. `engine.files.sending` decides what goes w
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import ClassVar, NamedTuple
@@ -43,7 +42,6 @@ class Shelf(ABC):
 
     single_from: ClassVar[float]  # The size from which a file comes by way of the shelf even if it is used once,
     repeated_from: ClassVar[float] = WORTH_A_COPY  # and the size from which a repeated one does.
-    small_repeats_from: ClassVar[float] = math.inf  # From this size, `put` sends a smaller one once in each call.
     can_hash: ClassVar[bool] = False  # Whether `intact` and `Cache.keep` look at the content.
 
     @abstractmethod

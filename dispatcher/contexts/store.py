@@ -9,61 +9,37 @@ import os
 import shlex
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import IO, ClassVar, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import ClassVar
 
-from dispatcher import log, paths
 from dispatcher.contexts import archive
-from dispatcher.contexts.base import Context, requirements
+from dispatcher.contexts.base import requirements
 from dispatcher.contexts.leftovers import Leftovers
 from dispatcher.contexts.logbox import LONG_LOG
+from dispatcher.contexts.objects import ObjectStore
 from dispatcher.contexts.shelf import Cache, Shelf, Source
 from dispatcher.contexts.store_cache import StoreCache
 from dispatcher.contexts.store_leftovers import StoreLeftovers
 from dispatcher.contexts.transfer import BLOCK, Inbox, Outbox
-from dispatcher.lookup import Patterns
-from dispatcher.model import RECORD_FOLDER, Launch, Parcel, Run, Want
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.lookup import Patterns
+from dispatcher.helpers.paths import RECORD_FOLDER
+from dispatcher.model import Launch, Parcel, Run, Want
 from dispatcher.script import library
 from dispatcher.script.layout import MANIFEST
 from dispatcher.script.render import to_keep
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 _FEW = 3  # Up to this many objects, asking for each beats listing them.
 _SCRATCH = "$DISPATCHER_SCRATCH"
 
 
-class StoreContext(Context):
+class StoreContext(ObjectStore):
     """Keys are relative to `remote_root`, and each of a run's begins with its id."""
 
     lags = False
     fetches_inputs = True
     has_task_claims = True
     client_programs: ClassVar[tuple[str, ...]] = ()  # What `client_script` needs in the image; `a|b` for either.
-    parallel_requests: ClassVar[int] = 8
-    copies_objects: ClassVar[bool] = False  # It has `copy_object`, and so can have a cache.
-
-    @abstractmethod
-    def put_object(self, key: str, content: IO[bytes]) -> None:
-        """Store a stream that cannot seek, in parts if it is large. If reading it raises, store nothing."""
-
-    @abstractmethod
-    def create_object(self, key: str, content: bytes) -> None:
-        """Store it atomically unless the key exists, which is no error."""
-
-    @abstractmethod
-    def get_object(self, key: str, offset: int = 0) -> Iterable[bytes] | None:
-        """The blocks from an offset on (none if that is past the end), or None if the key is absent."""
-
-    @abstractmethod
-    def list_objects(self, prefix: str) -> Iterable[tuple[str, int]]:
-        """Each key that begins with the prefix, and its size."""
-
-    @abstractmethod
-    def delete_objects(self, keys: Sequence[str]) -> None:
-        """An absent key is no error."""
 
     @abstractmethod
     def client_script(self) -> str:
@@ -74,13 +50,6 @@ class StoreContext(Context):
         `store_get KEY FILE`, `store_put FILE KEY` and `store_create FILE KEY` return 0 on success,
         1 if the key is absent (get) or present (create), and 2 on any other failure.
         """
-
-    def copy_object(self, source: str, target: str, version: str | None = None) -> str | None:
-        """Copy within the store, and return a word that changes whenever the target is written with other content.
-
-        Returns None if the source is absent, or is no longer at the `version` that an earlier call returned for it.
-        """
-        raise NotImplementedError
 
     @property
     def shelf(self) -> Shelf:
@@ -97,16 +66,6 @@ class StoreContext(Context):
     def fetch_script(self) -> str:
         """As much of `client_script` as `store_get` needs, where a container's command has little room."""
         return self.client_script()
-
-    def _each(self, function: Callable[[A], B], items: Iterable[A]) -> list[B]:
-        items = list(items)
-        if len(items) < 2:
-            return [function(item) for item in items]
-        pool = ThreadPoolExecutor(self.parallel_requests)
-        try:
-            return list(pool.map(function, items))
-        finally:
-            pool.shutdown(cancel_futures=True)
 
     def _sizes(self, run: Run, prefix: str) -> dict[str, int]:
         return {key[len(run.id) + 1 :]: size for key, size in self.list_objects(f"{run.id}/{prefix}")}

@@ -11,13 +11,11 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from dispatcher.contexts.objects import ObjectStore
 from dispatcher.contexts.shelf import CACHE_FOLDER, Cache, CacheEntry, Output
 from dispatcher.model import Run
-
-if TYPE_CHECKING:
-    from dispatcher.contexts.store import StoreContext
 
 _NOTES = f"{CACHE_FOLDER}/.used/"
 _NOTE = re.compile(re.escape(_NOTES) + r"([0-9a-f]{32})\.(\d+)\.([\w-]*)")
@@ -35,7 +33,7 @@ class _Listing(NamedTuple):
 
 
 class StoreCache(Cache):
-    def __init__(self, store: StoreContext) -> None:
+    def __init__(self, store: ObjectStore) -> None:
         self._store = store
 
     def entries(self) -> list[CacheEntry]:

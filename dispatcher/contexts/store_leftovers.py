@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
-from dispatcher import paths
 from dispatcher.contexts import archive
 from dispatcher.contexts.leftovers import FOLDER, Held, Leftovers, Lot
+from dispatcher.contexts.objects import ObjectStore
 from dispatcher.contexts.transfer import Inbox
-from dispatcher.lookup import Patterns
+from dispatcher.helpers import paths
+from dispatcher.helpers.lookup import Patterns
 from dispatcher.model import Run, Want
-
-if TYPE_CHECKING:
-    from dispatcher.contexts.store import StoreContext
 
 
 class StoreLeftovers(Leftovers):
-    def __init__(self, store: StoreContext) -> None:
+    def __init__(self, store: ObjectStore) -> None:
         self._store = store
 
     def survey(self, run: Run) -> list[Held]:

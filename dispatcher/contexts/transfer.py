@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-from dispatcher import paths
 from dispatcher.contexts.logbox import LogBox
-from dispatcher.disk import begin_writing_out, create_anew, digest_of, disk_error, reflink, stamp_of, write_all
 from dispatcher.errors import ConfigError, DispatcherError, FileError, RemoteError, UnknownOutcomeError
-from dispatcher.model import RECORD_FOLDER, Input, Parcel
+from dispatcher.helpers import paths
+from dispatcher.helpers.disk import begin_writing_out, create_anew, digest_of, disk_error, reflink, stamp_of, write_all
+from dispatcher.helpers.paths import RECORD_FOLDER
+from dispatcher.model import Input, Parcel
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -134,7 +135,6 @@ class Outbox:
         self.meter = meter or Meter()
         self.shelved: set[str] = set()  # Digests.
         self.to_use_up: set[str] = set()  # Those of them that nothing else needs, so that they may be moved.
-        self.small_repeats: set[str] = set()  # Digests that are not on the shelf, and need be read only once.
 
     def open(self, folder: str, file: Input) -> InputFile:
         return InputFile(f"{self.work_dir}/{paths.join(folder, file.path)}", file, self.meter)
@@ -283,8 +283,6 @@ class Inbox:
                     return True
             self.write(path, file, None, mode=status.st_mode, mtime_ns=status.st_mtime_ns)
         return True
-
-    link = copy  # Its released name. A hard link would let an edit of the result spoil the remote copy.
 
     def content_of(self, path: str) -> str:
         """Where the bytes that were received for a path are now."""

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from dispatcher import log
 from dispatcher.config import profiles
 from dispatcher.config.defaults import Defaults
+from dispatcher.engine.backend import Backend
 from dispatcher.engine.request import Profile, Request
 from dispatcher.errors import ConfigError
-from dispatcher.machines.base import Machine
+from dispatcher.helpers import log
 from dispatcher.model import NO_NEEDS, Needs, TaskSpec
 from dispatcher.resources import Resources
 from dispatcher.task import Task, spec_of
 
 
 def checked_tasks(
-    tasks: Sequence[Task], resources: Resources, machine: Machine, defaults: Defaults
+    tasks: Sequence[Task], resources: Resources, machine: Backend, defaults: Defaults
 ) -> tuple[list[TaskSpec], dict[str, Profile]]:
     specs, found, too_long = [], dict[str, Profile](), []
     for index, task in enumerate(tasks):

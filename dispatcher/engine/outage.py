@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable
 from enum import Enum
 from typing import NamedTuple, TypeVar
 
-from dispatcher import log
 from dispatcher.config import units
 from dispatcher.engine.session import Session
 from dispatcher.errors import RemoteError, TryLaterError
+from dispatcher.helpers import log
 
 T = TypeVar("T")
 

@@ -11,18 +11,21 @@ from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from dispatcher import paths
 from dispatcher.config import profiles, units
 from dispatcher.config.checking import Checker, require_plain
 from dispatcher.config.defaults import OURS, Defaults
 from dispatcher.config.loadable import File
+from dispatcher.engine import backend
+from dispatcher.engine.backend import Backend
 from dispatcher.errors import ConfigError, RecordError
-from dispatcher.machines.base import Machine
-from dispatcher.model import TaskResult, TaskSpec, fingerprint
+from dispatcher.helpers import paths
+from dispatcher.helpers.digests import fingerprint
+from dispatcher.model import TaskSpec
 from dispatcher.record.outline import Reach
 from dispatcher.record.record import Record
 from dispatcher.record.values import Cleaning, Settings, StaleOutputs
 from dispatcher.resources import Resources, checked_for
+from dispatcher.result import TaskResult
 from dispatcher.script import container, environment, header
 
 Callback = Callable[[TaskResult], object]
@@ -128,7 +131,7 @@ class Profile(NamedTuple):
     resources: Resources
 
     @classmethod
-    def of(cls, overlay: dict[str, Any], base: Resources, machine: Machine, defaults: Defaults) -> Profile:
+    def of(cls, overlay: dict[str, Any], base: Resources, machine: Backend, defaults: Defaults) -> Profile:
         laid_over = Resources.deserialize(profiles.lay_over(base.serialize(), overlay))
         has_only_known_keys = overlay.keys() <= base.serialize().keys() - {"kwargs"}
         return cls(overlay, _checked(machine, laid_over, defaults, quiet=has_only_known_keys))
@@ -137,7 +140,7 @@ class Profile(NamedTuple):
 @dataclass(frozen=True)
 class Request:
     work_dir: Path
-    machine: Machine
+    machine: Backend
     resources: Resources
     specs: list[TaskSpec]  # The scan fills in their inputs.
     forward_common: tuple[str, ...] = ()
@@ -197,7 +200,7 @@ class Request:
     def from_record(
         cls,
         record: Record,
-        machine: Machine | None = None,
+        machine: Backend | None = None,
         *,
         exit_on_submit: bool = False,
         clean: bool | str | None = None,
@@ -209,7 +212,7 @@ class Request:
         settings = record.state.settings
         if settings is None:
             raise RecordError(f"{record.path} does not say what was to be run: run the submission itself again")
-        machine = machine or Machine.deserialize(settings.machine)
+        machine = machine or backend.from_config(settings.machine)
         options = Options.checked(
             exit_on_submit=exit_on_submit,
             clean=settings.clean if clean is None else clean,
@@ -247,7 +250,7 @@ def _env_of(resources: Resources) -> str:
     return fingerprint(settings, 12)
 
 
-def work_dir_of(machine: Machine, work_base: File) -> Path:
+def work_dir_of(machine: Backend, work_base: File) -> Path:
     if not isinstance(work_base, (str, os.PathLike)) or "\0" in os.fspath(work_base):
         raise ConfigError(f"work_base must be a path, not {work_base!r}")
     base = PurePath(os.path.expanduser(work_base))
@@ -258,14 +261,14 @@ def work_dir_of(machine: Machine, work_base: File) -> Path:
     return Path(machine.context.local_root, base).resolve()
 
 
-def resources_for(machine: Machine, resources: Resources, defaults: Defaults = OURS) -> Resources:
+def resources_for(machine: Backend, resources: Resources, defaults: Defaults = OURS) -> Resources:
     """A copy of the resources that this machine can render and run."""
     checked = _checked(machine, resources, defaults)
     checked.pool = _is_switched_on("DISPATCHER_POOL") or checked.pool
     return checked
 
 
-def _checked(machine: Machine, resources: Resources, defaults: Defaults, quiet: bool = False) -> Resources:
+def _checked(machine: Backend, resources: Resources, defaults: Defaults, quiet: bool = False) -> Resources:
     checked = checked_for(resources, machine.option_fields(), quiet, defaults)
     if checked.strategy["strict_shell"] is None:
         checked.strategy["strict_shell"] = defaults.strict_shell

@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from dispatcher import log, paths
 from dispatcher.engine.clock import Clock
 from dispatcher.engine.request import Request
 from dispatcher.errors import CancelledError
+from dispatcher.helpers import log, paths
 from dispatcher.record import outline, results
 from dispatcher.record.lock import Message
 from dispatcher.record.record import Record

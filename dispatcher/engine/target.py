@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from dispatcher.config import units
+from dispatcher.engine.backend import Backend
 from dispatcher.engine.outage import Outage
 from dispatcher.engine.session import Session
 from dispatcher.errors import ChangeError
-from dispatcher.machines.base import Machine
 from dispatcher.model import JobRef, Observation, Run
 from dispatcher.record import journal
 from dispatcher.record.state import JobState
@@ -28,7 +28,7 @@ def run_prefix(home: Home) -> str:
 class Target:
     """Each method makes its calls once, and lets a passing fault through. `outage` decides when to call again."""
 
-    def __init__(self, machine: Machine, session: Session) -> None:
+    def __init__(self, machine: Backend, session: Session) -> None:
         self.machine, self.context = machine, machine.context
         self.outage = Outage(units.seconds(machine.outage_timeout), session)
         self._record = session.record

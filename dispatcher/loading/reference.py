@@ -8,8 +8,7 @@ from typing import Any, get_origin
 
 from dargs import Argument
 
-from dispatcher import plugins
-from dispatcher.config import schema
+from dispatcher.config import plugins, schema
 from dispatcher.config.checking import describe
 from dispatcher.errors import ConfigError
 

@@ -8,9 +8,9 @@ import sys
 from typing import Any
 
 from dispatcher.config import reading
-from dispatcher.disk import disk_errors
 from dispatcher.engine.request import work_dir_of
 from dispatcher.errors import ConfigError
+from dispatcher.helpers.disk import disk_errors
 from dispatcher.loading import submission_file
 from dispatcher.machines.base import Machine
 

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from dispatcher import plugins
+from dispatcher.config import plugins
 
 _CACHE = {"cache_size": "20G"}
 _CLUSTER = (

@@ -6,12 +6,12 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from dispatcher import paths
 from dispatcher.config import reading, schema
 from dispatcher.config.checking import Checker
 from dispatcher.config.defaults import OURS, Defaults
 from dispatcher.engine.request import work_dir_of
 from dispatcher.errors import MissingFileError
+from dispatcher.helpers import paths
 from dispatcher.machines.base import Machine
 from dispatcher.resources import Resources
 from dispatcher.task import Task

@@ -1,34 +1,26 @@
-"""A machine: how jobs are started, looked up and cancelled. It holds no policy."""
+"""A machine as users and plug-ins know it. What the engine calls is in engine/backend.py."""
 
 from __future__ import annotations
 
 import copy
 import fnmatch
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 from dargs import Argument, Variant
 
-from dispatcher import plugins
-from dispatcher.config import legacy, schema, secrets, units
+from dispatcher.config import legacy, plugins, schema, secrets, units
 from dispatcher.config.checking import Checker, Option, UnknownTypeError, plain
-from dispatcher.config.loadable import File, Loadable
+from dispatcher.config.loadable import File
 from dispatcher.contexts.base import Context
 from dispatcher.contexts.shelf import CACHE_FOLDER, Cache
+from dispatcher.engine.backend import Backend, required
+from dispatcher.engine.commands.check import try_out
 from dispatcher.errors import ConfigError
-from dispatcher.model import CacheUsage, Cause, CheckStep, JobRef, Launch, Observation, QueuedJob, TaskSpec
-from dispatcher.model import JobVariables as JobVariables  # Plug-ins import it from here.
+from dispatcher.model import CacheUsage, CheckStep, Launch, QueuedJob
 from dispatcher.resources import Resources
-
-if TYPE_CHECKING:
-    # `Machine(...)` yields a subclass, so type checkers must not take it for abstract.
-    F = TypeVar("F")
-
-    def required(method: F) -> F: ...
-
-else:
-    from abc import abstractmethod as required
+from dispatcher.script import header, render
 
 # Profiles are often copied between machines, so these keys may stand under any context.
 _SSH_KEYS = ("hostname", "username", "password", "port", "timeout", "key_filename", "passphrase")
@@ -36,7 +28,18 @@ _ONLY_IF_SET = ("cache_size", "leftovers_size", "private_folders")  # Few config
 _TIME_TO_STORE = 600
 
 
-class Machine(Loadable):
+class JobVariables(NamedTuple):
+    """Shell text by which a running script learns who it is."""
+
+    job_id: str  # A word that expands to an id of this job that `query` and `cancel` accept.
+    element: str = "0"  # A word that expands to its array index, from 0.
+    chief: str = "true"  # A command that succeeds on exactly one of the job's replicas.
+    replica: str = ""  # In a user's own array: a word for this element's index,
+    replicas: int = 0  # and how many elements must succeed.
+    node: str = "$HOSTNAME"  # A word for the scheduler's name of the node that it runs on.
+
+
+class Machine(Backend):
     """Where jobs run. `Machine(batch_type="Slurm", ...)` gives the subclass of that name.
 
     `submit`, `query` and `cancel` raise `RemoteError` for what is permanent, or one of its
@@ -44,12 +47,6 @@ class Machine(Loadable):
     """
 
     enforces_walltime: ClassVar[bool] = True  # If not, the job script does.
-    terminated_cause: ClassVar[Cause] = Cause.LOST  # What a SIGTERM means if nothing else says.
-    forgets_cancelled_elements: ClassVar[bool] = False  # A queued one, at once, and no other job so soon.
-    needs_receiving: ClassVar[bool] = False  # An ended job's files must be fetched, by `receive`.
-    submit_interval: ClassVar[float] = 0  # Seconds between submits that the service demands.
-    is_one_host: ClassVar[bool] = False  # All jobs share the CPUs that `default_max_jobs` counts.
-    starts_containers: ClassVar[bool] = False  # Its jobs can run Apptainer, for `resources.container`.
 
     def __new__(cls, batch_type: str | None = None, *args: Any, **kwargs: Any) -> Any:
         return super().__new__(plugins.load(plugins.MACHINES, batch_type or "Shell") if cls is Machine else cls)
@@ -96,37 +93,21 @@ class Machine(Loadable):
         checker = Checker(defaults=self._defaults)
         values = _check(given, checker, "machine", type(self), type(context) if context else None)
         checker.finish()
-        self.retry_count: int = values["retry_count"]
-        self.outage_timeout: str | float = values["outage_timeout"]
-        self.filesystem_grace: str | float = values["filesystem_grace"]
+        self.retry_count = values["retry_count"]
+        self.outage_timeout = values["outage_timeout"]
+        self.filesystem_grace = values["filesystem_grace"]
         self.commands: dict[str, str | None] = values["commands"]
-        self.cache_size: str | int | None = values["cache_size"]
-        self.leftovers_size: str | int = values["leftovers_size"]
-        self.context: Context = context or plugins.load(plugins.CONTEXTS, values["context_type"])(values)
+        self.cache_size = values["cache_size"]
+        self.leftovers_size = values["leftovers_size"]
+        self.context = context or plugins.load(plugins.CONTEXTS, values["context_type"])(values)
         self.context.remote_profile = values["remote_profile"]
         self.validate()
 
-    # What a plug-in must provide.
-
-    @required
-    def submit(self, launch: Launch) -> list[str]:
-        """Hand the launch over once, and return the id of each of its jobs."""
-
-    @required
-    def query(self, jobs: Sequence[JobRef]) -> dict[str, Observation]:
-        """What the scheduler knows of these jobs, by name. Leave out only what it surely lacks."""
-
-    @required
-    def cancel(self, jobs: Sequence[JobRef]) -> None:
-        """Stop these jobs, which all have ids, in whatever state they are. An ended job is no error."""
+    # What a plug-in must provide, besides that of `Backend`.
 
     @required
     def job_variables(self, launch: Launch) -> JobVariables:
         """How the script finds its id and array index."""
-
-    @required
-    def list_jobs(self, scope: str = "") -> list[QueuedJob]:
-        """The user's jobs, in one queue if `scope` names it."""
 
     # What a plug-in may provide.
 
@@ -135,19 +116,8 @@ class Machine(Loadable):
         """This machine's keys in `remote_profile`."""
         return []
 
-    @classmethod
-    def option_fields(cls) -> list[Argument]:
-        """This machine's keys in `resources.kwargs`."""
-        return []
-
     def validate(self) -> None:
         """Raise ConfigError if the machine cannot work with its context or profile. Opens no connection."""
-
-    def validate_resources(self, resources: Resources) -> None:
-        """Raise ConfigError if the machine cannot run jobs like these. Opens no connection."""
-
-    def validate_tasks(self, resources: Resources, specs: Sequence[TaskSpec], common: Sequence[str]) -> None:
-        """Raise ConfigError if the machine cannot run these tasks, or move these common files."""
 
     def directives(self, launch: Launch) -> list[str]:
         """The script's header, from the `#!` line on."""
@@ -165,71 +135,6 @@ class Machine(Loadable):
         """For how many seconds a job can run tasks, if that is known. The user's own flags may set another limit."""
         return self.script_walltime(resources) or resources.walltime_seconds
 
-    def array_limit(self, resources: Resources) -> int:
-        """The most jobs in one launch."""
-        return 1
-
-    def job_size(self, resources: Resources) -> int:
-        """The most tasks in one job; 0 for no limit."""
-        return resources.group_size
-
-    def default_max_jobs(self) -> int:
-        return 0
-
-    def scope(self, resources: Resources) -> str:
-        """Whatever a look-up needs besides the name, such as the queue. It is recorded with the job."""
-        return ""
-
-    def cluster(self) -> str:
-        """The name of the cluster that gives out the ids, where one config may reach several. "" if unknown."""
-        return ""
-
-    def site_notes(self, resources: Resources) -> list[str]:
-        """For `check`: what is unusual here, each with its remedy. Raises for what would stop a run."""
-        return []
-
-    def replicated(self, resources: Resources) -> bool:
-        """Whether several copies of the script make up one job, so that only the job's status can tell success."""
-        return False
-
-    def read_log(self, job: JobRef, cursor: str = "") -> tuple[bytes, str]:
-        """Some of the job's own output from `cursor` on, and the next cursor: the same one at the end."""
-        return b"", cursor
-
-    def log_tails(self, jobs: Sequence[JobRef], size: int) -> dict[str, bytes]:
-        """The last bytes of each ended job's own output, by name."""
-        tails = {}
-        for job in jobs:
-            tail, cursor = b"", ""
-            while (page := self.read_log(job, cursor))[1] != cursor:
-                tail, cursor = (tail + page[0])[-size:], page[1]
-            tails[job.name] = tail
-        return tails
-
-    def receive(self, job: JobRef, count: Callable[[int], None]) -> bool:
-        """Put an ended job's files into the run's folder; False if the service has none to give, or none yet.
-
-        It runs in a thread beside the other methods, and may be repeated. Call `count` with the size of each
-        block that arrives; that raises if the driver is leaving.
-        """
-        return True
-
-    def discard(self, jobs: Sequence[JobRef]) -> None:
-        """Remove what an interrupted submit may have left. These jobs were never seen, and can no longer run."""
-
-    def explain(self, output: str) -> Cause | None:
-        """Why a job that the scheduler has forgotten ended, going by the end of its output."""
-        return None
-
-    @property
-    def address(self) -> str:
-        """Equal for two configs that reach the same jobs. Holds no credentials."""
-        return f"{type(self).__name__} {self.context.address}"
-
-    def close(self) -> None:
-        """Drop connections. They open again when needed."""
-        self.context.close()
-
     def _service_walltime(self, resources: Resources) -> int | None:
         """The limit to ask for. Where the script stops the tasks, the job gets time to store what they leave."""
         seconds = resources.walltime_seconds
@@ -238,6 +143,25 @@ class Machine(Loadable):
     def _runner_hooks(self) -> str:
         """Bash functions that replace the scheduler's hooks in runner.sh."""
         return ""
+
+    def _script(self, launch: Launch) -> str:
+        context, resources = self.context, launch.resources
+        run_folder, tree_folder = context.job_folders(launch.run, launch.tree)
+        links_inputs = context.reads_originals and not context.in_place
+        frame = render.Frame(
+            header=header.template_lines(resources) or self.directives(launch),
+            prologue=self.prologue(launch),
+            run_folder=run_folder,
+            tree_folder=tree_folder,
+            walltime=self.script_walltime(resources),
+            lifetime=self.job_walltime(resources),
+            replicated=self.replicated(resources),
+            shares_a_disk=not context.fetches_inputs,
+            hooks=f"{context.runner_hooks(launch)}\n{self._runner_hooks()}",
+            also_read=(str(launch.run.work_dir),) if links_inputs else (),
+            **self.job_variables(launch)._asdict(),
+        )
+        return render.script(launch, frame)
 
     # For users.
 
@@ -266,9 +190,7 @@ class Machine(Loadable):
         on_step: Callable[[CheckStep], object] = lambda step: None,
     ) -> list[CheckStep]:
         """Validate, connect, write, and run one tiny job. Returns the steps, up to the first that failed."""
-        from dispatcher.engine.commands import check
-
-        return check.check(self, resources or Resources(), wait, on_step)
+        return try_out(self, resources or Resources(), wait, on_step)
 
     def cache_usage(self) -> CacheUsage:
         """What the cache in `remote_root` holds."""
@@ -330,7 +252,6 @@ class Machine(Loadable):
         return Argument("machine", dict, common, [Variant("context_type", choices, doc="How to reach it.")])
 
     def serialize(self, *, redact: bool = False) -> dict[str, Any]:
-        """The config. With `redact`, each secret is replaced by a reference to a variable."""
         result: dict[str, Any] = {
             "batch_type": type(self).__name__,
             **self.context.serialize(),

@@ -11,13 +11,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from dispatcher import log
 from dispatcher.contexts.bohrium import bundle, description
 from dispatcher.contexts.bohrium.api import Job
 from dispatcher.contexts.bohrium.context import UNKNOWN_ID, BohriumContext, OpenAPIContext, PlatformContext
 from dispatcher.contexts.bohrium.notes import Shipment
 from dispatcher.contexts.bohrium.wire import AbsentError, CredentialsError, RefusedError
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError, UnknownOutcomeError
+from dispatcher.helpers import log
 from dispatcher.machines.base import JobVariables, Machine
 from dispatcher.model import Cause, JobRef, Launch, Observation, Presence, QueuedJob, Run
 from dispatcher.resources import Resources

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from dispatcher.contexts.base import Reply, ShellContext
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError, UnknownOutcomeError
+from dispatcher.helpers.digests import fingerprint
 from dispatcher.machines.base import Machine
 from dispatcher.machines.flags import UserFlags
-from dispatcher.model import Cause, JobRef, Launch, Observation, Presence, QueuedJob, fingerprint
+from dispatcher.model import Cause, JobRef, Launch, Observation, Presence, QueuedJob
 from dispatcher.script import layout, library
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import threading
 import time
 from pathlib import Path
 
-from dispatcher import log
+from dispatcher.helpers import log
 
 HEARTBEAT = 30
 DEAD_AFTER = 180  # Seconds without a heartbeat.

@@ -15,10 +15,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dispatcher import log
-from dispatcher.disk import disk_errors, lasting_identity_of, sync_if_possible, write_whole
 from dispatcher.errors import ConfigError, FileError, RecordError
-from dispatcher.model import RECORD_FOLDER, fingerprint
+from dispatcher.helpers import log
+from dispatcher.helpers.digests import fingerprint
+from dispatcher.helpers.disk import disk_errors, lasting_identity_of, sync_if_possible, write_whole
+from dispatcher.helpers.paths import RECORD_FOLDER
 
 VARIABLE = "DISPATCHER_RECORD_ROOT"
 _LABEL = "work-dir.json"

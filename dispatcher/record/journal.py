@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from dispatcher.disk import disk_errors, sync_if_possible, write_all
 from dispatcher.errors import RecordError
+from dispatcher.helpers.disk import disk_errors, sync_if_possible, write_all
 
 FORMAT = 3
 

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from enum import Enum
 from pathlib import Path
 
-from dispatcher import log
-from dispatcher.disk import disk_errors
 from dispatcher.errors import RecordError
+from dispatcher.helpers import log
+from dispatcher.helpers.disk import disk_errors
 from dispatcher.model import TaskSpec
 from dispatcher.record.file_lock import FileLock
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from dispatcher import log
 from dispatcher.config.checking import suggestion
 from dispatcher.errors import ConfigError
+from dispatcher.helpers import log
 from dispatcher.record import results
 from dispatcher.record.state import JobState, State, TaskState
 

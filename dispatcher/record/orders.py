@@ -11,7 +11,7 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
-from dispatcher.disk import disk_errors
+from dispatcher.helpers.disk import disk_errors
 
 
 class Deed(str, Enum):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from dispatcher import paths
+from dispatcher.helpers import paths
 from dispatcher.record import lock, sidecar
 from dispatcher.record.record import Record, paths_in
 from dispatcher.record.state import State

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from dispatcher import log
-from dispatcher.bulk import in_bulk
-from dispatcher.disk import disk_errors, sync_if_possible
 from dispatcher.errors import RecordError
+from dispatcher.helpers import log
+from dispatcher.helpers.bulk import in_bulk
+from dispatcher.helpers.disk import disk_errors, sync_if_possible
 from dispatcher.record import entries, folders, format1, format2, snapshot
 from dispatcher.record.entries import Entry
 from dispatcher.record.journal import FORMAT, DamageError, Journal, RewrittenError

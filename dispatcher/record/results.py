@@ -8,11 +8,12 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable
 from enum import Enum
 
-from dispatcher import paths
-from dispatcher.model import Cause, Presence, TaskResult
+from dispatcher.helpers import paths
+from dispatcher.model import Cause, Presence
 from dispatcher.record.last_words import Words
 from dispatcher.record.state import JobState, State, TaskState
 from dispatcher.record.values import Phase
+from dispatcher.result import TaskResult
 
 
 class Status(str, Enum):

@@ -13,7 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from dispatcher._version import __version__
-from dispatcher.disk import create_anew
+from dispatcher.helpers.disk import create_anew
 
 T = TypeVar("T")
 

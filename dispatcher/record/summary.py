@@ -10,12 +10,12 @@ from collections import defaultdict
 from typing import Any
 
 from dispatcher._version import __version__
-from dispatcher.model import TaskResult
 from dispatcher.record import results
 from dispatcher.record.journal import FORMAT
 from dispatcher.record.record import Record
 from dispatcher.record.state import JobState, State
 from dispatcher.record.values import Stage
+from dispatcher.result import TaskResult
 
 LARGE_RUN = 10_000
 PAUSE = 3.0  # Between a live driver's copies; one that is several times older counts for nothing.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from dispatcher import disk
+from dispatcher.helpers import disk
 from dispatcher.model import Cause, Input
 from dispatcher.record.last_words import Words
 from dispatcher.script.layout import ScriptEnd

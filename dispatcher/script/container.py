@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from dispatcher.model import fingerprint
+from dispatcher.helpers.digests import fingerprint
 from dispatcher.resources import Resources
 from dispatcher.script import environment, layout, library
 from dispatcher.script.words import expanding, quote, split, variables_in

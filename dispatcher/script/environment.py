@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dispatcher import log
+from dispatcher.helpers import log
 from dispatcher.resources import Resources
 from dispatcher.script import strict
 from dispatcher.script.words import expanding, has_substitution, quote, split

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from dispatcher.config import reading
 from dispatcher.config.checking import Checker
 from dispatcher.errors import ConfigError
@@ -33,7 +35,12 @@ def user_lines(resources: Resources) -> list[str]:
 def check(resources: Resources, checker: Checker) -> None:
     """Raise for a template that cannot be filled in. A flag without a prefix is a command, which ends the header."""
     template_lines(resources)
-    for flag in flag_lines(resources):
-        if flag.lstrip().startswith("-"):
+    command = ""
+    for flag in (line.strip() for each in flag_lines(resources) for line in each.split("\n")):
+        if re.match(r"-|(SBATCH|PBS|BSUB|JSUB|PJM)\b", flag):
             checker.slip("resources.custom_flags", f"{flag!r} has no effect without its prefix, such as #SBATCH")
+        elif command and re.match(r"#(SBATCH|PBS|BSUB|JSUB|PJM)\b", flag):
+            checker.slip("resources.custom_flags", f"{flag!r} has no effect after the command {command!r}")
+        elif not flag.startswith("#"):
+            command = command or flag
     checker.finish()

@@ -8,9 +8,10 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from dispatcher import paths
 from dispatcher.config import units
-from dispatcher.model import JobVariables, Launch, Member, Parcel, fingerprints_so_far
+from dispatcher.helpers import paths
+from dispatcher.helpers.digests import fingerprints_so_far
+from dispatcher.model import Launch, Member, Parcel
 from dispatcher.resources import Resources
 from dispatcher.script import container, environment, header, layout, library
 from dispatcher.script.words import quote
@@ -39,8 +40,13 @@ class Frame:
 
     header: list[str]
     prologue: list[str]
-    variables: JobVariables
-    run_folder: str  # Shell words, as are the variables.
+    job_id: str  # These six are the machine's `JobVariables`.
+    element: str
+    chief: str
+    replica: str
+    replicas: int
+    node: str
+    run_folder: str  # A shell word, as is the next.
     tree_folder: str
     walltime: int | None  # If the script is to enforce it.
     lifetime: int | None  # For how long it can run tasks, whoever enforces that.
@@ -51,7 +57,7 @@ class Frame:
 
 
 def script(launch: Launch, frame: Frame) -> str:
-    resources, who = launch.resources, frame.variables
+    resources = launch.resources
     pinned = resources.strategy["if_cuda_multi_devices"] and not launch.has_shares
     lines = [
         *frame.header,
@@ -60,16 +66,16 @@ def script(launch: Launch, frame: Frame) -> str:
         '[ -n "$BASH_VERSION" ] || exec bash "$0" "$@"',
         *frame.prologue,
         f"_dp_names=({' '.join(launch.jobs)})",
-        f"_dp_element=$(({who.element})) _dp_name=${{_dp_names[{who.element}]}}",
-        f"_dp_id={who.job_id}",
+        f"_dp_element=$(({frame.element})) _dp_name=${{_dp_names[{frame.element}]}}",
+        f"_dp_id={frame.job_id}",
         f"_dp_run={frame.run_folder}",
         f"_dp_tree={frame.tree_folder} _dp_begun=$_dp_run/{layout.tag(launch.tree)}.begun",
         f"_dp_slots={resources.para_deg} _dp_gpus={resources.gpu_per_node if pinned else 0}",
         f"_dp_timeout={math.ceil(units.seconds(resources.task_timeout or 0))} _dp_walltime={frame.walltime or 0}",
         f"_dp_lifetime={frame.lifetime or 0} _dp_warn_signal={units.signal_name(resources.warn_signal)}",
         f"_dp_warn_before={math.ceil(units.seconds(resources.warn_before or 0))}",
-        f"_dp_replicated={int(frame.replicated)} _dp_replica={who.replica} _dp_replicas={who.replicas}",
-        f"if {who.chief}; then _dp_chief=1; else _dp_chief=0; fi",
+        f"_dp_replicated={int(frame.replicated)} _dp_replica={frame.replica} _dp_replicas={frame.replicas}",
+        f"if {frame.chief}; then _dp_chief=1; else _dp_chief=0; fi",
         f"_dp_common_patterns=({to_keep(launch.backward_common)})",
         f"_dp_common_list=$_dp_run/{_common_list_of(launch)}",
         f"_dp_is_strict={'1' if environment.is_strict(resources) else ''}",
@@ -90,7 +96,7 @@ def script(launch: Launch, frame: Frame) -> str:
 
 def _dealer(launch: Launch, frame: Frame) -> Iterator[str]:
     """Only a job that must choose among its tasks has one."""
-    resources, who = launch.resources, frame.variables
+    resources = launch.resources
     if launch.seat or launch.has_shares:
         yield library.load("dealer.sh")
     if launch.has_shares:
@@ -99,7 +105,7 @@ def _dealer(launch: Launch, frame: Frame) -> Iterator[str]:
         yield f"_dp_node_cpus={resources.cpu_per_node} _dp_node_gpus={resources.gpu_per_node}"
         yield library.load("shares.sh")
     if launch.seat:
-        yield f"_dp_pool={launch.seat.pool} _dp_seat=$(({launch.seat.number} + _dp_element)) _dp_node={who.node}"
+        yield f"_dp_pool={launch.seat.pool} _dp_seat=$(({launch.seat.number} + _dp_element)) _dp_node={frame.node}"
         yield f"_dp_patience={launch.patience}"
         yield library.load("pool.sh")
         if resources.slots == 1 and frame.shares_a_disk and not launch.has_shares:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dispatcher.config import units
-from dispatcher.model import TaskResult
 from dispatcher.record import results
+from dispatcher.result import TaskResult
 
 MOST_ROWS = 200
 

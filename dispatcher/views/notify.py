@@ -8,8 +8,8 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from dispatcher import log
 from dispatcher.errors import DispatcherError
+from dispatcher.helpers import log
 
 PATIENCE = 60
 

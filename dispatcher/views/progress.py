@@ -12,9 +12,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from dispatcher import log
 from dispatcher.config import units
 from dispatcher.engine.loop.progress import Display, Progress
+from dispatcher.helpers import log
 from dispatcher.record.results import Status
 from dispatcher.views import wording
 

@@ -8,12 +8,12 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from dispatcher.disk import disk_errors
-from dispatcher.model import TaskResult
+from dispatcher.helpers.disk import disk_errors
 from dispatcher.record import results
 from dispatcher.record.attempts import Attempt
 from dispatcher.record.state import JobState, State, TaskState
 from dispatcher.record.values import Ending, Stage
+from dispatcher.result import TaskResult
 from dispatcher.script.layout import TaskEnd
 from dispatcher.views import usage
 

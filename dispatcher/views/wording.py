@@ -5,13 +5,14 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 
-from dispatcher import log, paths
 from dispatcher.config import units
 from dispatcher.engine.commands.finish import Conclusion
 from dispatcher.errors import CancelledError, TasksFailedError
-from dispatcher.model import Cause, TaskResult
+from dispatcher.helpers import log, paths
+from dispatcher.model import Cause
 from dispatcher.record import results
 from dispatcher.record.values import Ending
+from dispatcher.result import TaskResult
 from dispatcher.views import notify
 
 MOST_DESCRIBED = 20

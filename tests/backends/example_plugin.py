@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from dispatcher import plugins
+from dispatcher.config import plugins
 from tests.backends import Backend
 from tests.support import services
 

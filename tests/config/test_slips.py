@@ -6,10 +6,11 @@ import subprocess
 
 import pytest
 
-from dispatcher import ConfigError, Machine, Resources, Submission, Task, TasksFailedError, paths
+from dispatcher import ConfigError, Machine, Resources, Submission, Task, TasksFailedError
 from dispatcher.compat import configs
 from dispatcher.compat import submission as facade
-from dispatcher.model import fingerprint, fingerprints_so_far
+from dispatcher.helpers import paths
+from dispatcher.helpers.digests import fingerprint, fingerprints_so_far
 
 TASK = "{command: 'echo 1 >out', task_work_path: t%s}"
 SLIPS = {
@@ -45,9 +46,19 @@ def test_resources_may_hold_another_programs_keys(caplog):
     assert caplog.text.count("unknown key, ignored") == len(strays)
 
 
-@pytest.mark.parametrize("keywords", [{"env": {"A": "1"}}, {"custom_flags": ["-A grant"]}], ids=str)
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"env": {"A": "1"}},
+        {"kwargs": {"envs": {"A": "1"}}},
+        {"custom_flags": ["-A grant"]},
+        {"custom_flags": ["SBATCH -A grant"]},
+        {"custom_flags": ["echo hello", "#SBATCH -A grant"]},
+    ],
+    ids=str,
+)
 def test_a_keyword_that_would_silently_do_nothing_is_refused(tmp_path, keywords):
-    with pytest.raises(ConfigError, match=r"did you mean 'envs'|without its prefix"):
+    with pytest.raises(ConfigError, match=r"did you mean 'envs'|has no effect"):
         Submission(tmp_path, resources=Resources(**keywords), task_list=[Task("true", "t")]).plan()
 
 
@@ -138,3 +149,14 @@ def test_an_output_beyond_the_longest_path_fails_its_task_alone(lab, deep):
     endless = Task(f"for n in $(seq {levels}); do mkdir -p {deep}; cd -P {deep}; done; : >x", "t", [], ["d"])
     with pytest.raises(TasksFailedError, match=r"1 of 2 tasks failed(.|\n)*File name too long"):
         lab.run([endless, lab.task("other")])
+
+
+def test_a_variable_that_begins_with_an_underscore_is_no_comment(lab):
+    task = Task('echo "$_JAVA_OPTIONS $_OWN ${_comment-none}" >out', "t", [], ["out"], resources={"envs": {"_OWN": 1}})
+    lab.run([task], {"envs": {"_JAVA_OPTIONS": "-Xmx1g", "_comment": "mine"}})
+    assert lab.read("t/out") == "-Xmx1g 1 none\n"
+
+
+def test_sshs_own_word_for_host_keys_is_refused_in_a_profile():
+    with pytest.raises(ConfigError, match="StrictHostKeyChecking: unknown key"):
+        Machine("Shell", "SSH", remote_root="/r", remote_profile={"hostname": "h", "StrictHostKeyChecking": "yes"})

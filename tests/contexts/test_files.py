@@ -9,8 +9,8 @@ import pytest
 from dispatcher import ConfigError, DispatcherError, Task
 from dispatcher.contexts import archive
 from dispatcher.contexts.transfer import Inbox, Outbox
-from dispatcher.disk import digest_of_file, stamp_of
 from dispatcher.errors import UnknownOutcomeError
+from dispatcher.helpers.disk import digest_of_file, stamp_of
 from dispatcher.model import Input
 
 

@@ -7,11 +7,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from unittest import mock
 
-from dispatcher import JobRecord, Machine, Resources, Submission, Task, log
+from dispatcher import JobRecord, Machine, Resources, Submission, Task
 from dispatcher.contexts.base import Context
 from dispatcher.contexts.leftovers import Leftovers
 from dispatcher.engine.clock import Clock, fulfil
 from dispatcher.errors import QueueFullError, TryLaterError, UnknownOutcomeError
+from dispatcher.helpers import log
 from dispatcher.machines.base import JobVariables
 from dispatcher.model import Cause, Observation, Presence
 from dispatcher.record.journal import Journal

@@ -7,7 +7,8 @@ import dargs
 import jsonschema
 import pytest
 
-from dispatcher import Machine, Resources, Submission, plugins
+from dispatcher import Machine, Resources, Submission
+from dispatcher.config import plugins
 from dispatcher.loading import reference
 from tests.config.test_reading import saved
 

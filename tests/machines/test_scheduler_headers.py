@@ -6,7 +6,6 @@ import pytest
 
 from dispatcher import Machine, Resources
 from dispatcher.engine.request import resources_for
-from dispatcher.machines.scripts import script_of
 from dispatcher.model import Launch, Run
 
 EVERYTHING = {
@@ -24,7 +23,7 @@ REPORT = "../logs/dp1-job-1.report"
 def script(kind, label=None, **settings):
     machine = Machine(kind, "Local", remote_root="/runs")
     resources = resources_for(machine, Resources(**settings))
-    return script_of(machine, Launch(Run("dp1", Path("/work")), "t", {"dp1-job-1": ()}, resources, label=label))
+    return machine._script(Launch(Run("dp1", Path("/work")), "t", {"dp1-job-1": ()}, resources, label=label))
 
 
 def header(kind, label=None, **settings):

@@ -233,3 +233,16 @@ def test_empty_files_alone_are_named_and_not_kept(held, caplog):
     held.run([held.task("t", "touch WAVECAR")])
     assert (held.remote_runs(), lots(held)) == ([], [])
     assert "removed 1 empty file that nobody declared: t/WAVECAR" in caplog.text
+
+
+@on_a_remote_disk
+def test_a_result_that_has_left_the_work_dir_before_the_cleaning_is_a_leftover(held):
+    held.run([held.task("t")], on_task_done=lambda task: (held.work / "t/out").unlink())
+    assert [path.read_text() for path in held.record.fetch_files("t", "out")] == ["t"]
+
+
+@with_copies
+def test_a_leftover_above_the_tasks_folder_can_be_fetched(held):
+    held.run([held.task("t", "echo up >../above")])
+    assert held.record.fetch_files("t", "../above") == [held.work / "above"]
+    assert held.read("above") == "up\n"

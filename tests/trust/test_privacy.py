@@ -103,3 +103,19 @@ def test_a_key_that_the_system_knows_otherwise_or_has_revoked_is_refused(lab, lo
         (lab.root / "global").write_text(line)
         with pytest.raises(RemoteError, match=r"(?i)changed|revoked"):
             log_in(f"GlobalKnownHostsFile {lab.root}/global")
+
+
+@pytest.mark.parametrize("file", ["list", "krl"])
+def test_a_key_in_revoked_host_keys_is_refused_and_another_is_not(lab, log_in, file):
+    _, kind, key, *_ = Path(services.cluster()["CLUSTER_SSH_KNOWN_HOSTS"]).read_text().split()
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", lab.root / "other"], check=True)
+
+    def with_revoked(text):
+        (lab.root / "list").write_text(text)
+        subprocess.run(["ssh-keygen", "-q", "-k", "-f", lab.root / "krl", lab.root / "list"], check=True)
+        return log_in(f"RevokedHostKeys {lab.root / file}", "HashKnownHosts yes")
+
+    assert with_revoked((lab.root / "other.pub").read_text()) == "in\n"
+    assert "127.0.0.1" not in (lab.root / "known").read_text()
+    with pytest.raises(RemoteError, match=r"(?i)revoked|verification failed"):
+        with_revoked(f"{kind} {key}\n")

@@ -14,12 +14,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from dispatcher import log, paths
 from dispatcher.contexts.bohrium.api import JOB_OUTPUT
 from dispatcher.contexts.transfer import BLOCK, Outbox
-from dispatcher.disk import make_folders
 from dispatcher.errors import ConfigError, RemoteError
-from dispatcher.model import Input, Launch, fingerprint
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.digests import fingerprint
+from dispatcher.helpers.disk import make_folders
+from dispatcher.model import Input, Launch
 
 FOLDER = "dispatcher-job"  # The run's folder as a job sees it, inside its working folder.
 RETURNED = ("early", "tree", "saved", "checkpoints", "tags", "events")  # In the order in which they may be believed.

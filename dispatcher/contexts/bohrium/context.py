@@ -25,8 +25,8 @@ from dispatcher.contexts.bohrium.storage import Reservation
 from dispatcher.contexts.logbox import LONG_LOG
 from dispatcher.contexts.offline import OfflineContext, move_into
 from dispatcher.contexts.transfer import Meter, Outbox
-from dispatcher.disk import disk_errors, remove_tree
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError
+from dispatcher.helpers.disk import disk_errors, remove_tree
 from dispatcher.model import JobRef, Launch, Run
 from dispatcher.script import layout, library, render
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from dispatcher import paths
 from dispatcher.contexts.bohrium import bundle
 from dispatcher.contexts.bohrium.api import JOB_OUTPUT
+from dispatcher.helpers import paths
 from dispatcher.model import Launch
 
 _SYNONYMS = {"machineType": "scassType", "imageAddress": "imageName", "logFile": "logFiles"}

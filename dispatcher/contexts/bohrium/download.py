@@ -9,7 +9,7 @@ from pathlib import Path
 from dispatcher.contexts.bohrium import bundle
 from dispatcher.contexts.bohrium.api import Api
 from dispatcher.contexts.retrying import persist
-from dispatcher.disk import remove_tree
+from dispatcher.helpers.disk import remove_tree
 
 
 def fetch(api: Api, url: str, archive: Path, unpacked: Path, count: Callable[[int], None]) -> bool:

@@ -8,9 +8,9 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from dispatcher import log, paths
 from dispatcher.contexts.offline import move_into
-from dispatcher.disk import digest_of_file
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.disk import digest_of_file
 from dispatcher.model import Launch
 
 

@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dispatcher.disk import disk_errors, sync_files
+from dispatcher.helpers.disk import disk_errors, sync_files
 from dispatcher.model import Cause, Observation, Presence
 
 

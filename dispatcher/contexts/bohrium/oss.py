@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from dispatcher import plugins
+from dispatcher.config import plugins
 from dispatcher.contexts.bohrium import hiding, wire
 from dispatcher.contexts.bohrium.api import LoginApi
 from dispatcher.contexts.retrying import persist

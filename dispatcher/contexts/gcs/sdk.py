@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from dispatcher import plugins
+from dispatcher.config import plugins
 from dispatcher.errors import RemoteError, TryLaterError, UnknownOutcomeError
 
 TIMEOUT = 60

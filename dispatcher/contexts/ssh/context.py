@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import re
 import shutil
@@ -16,7 +15,6 @@ from typing import Any
 
 from dargs import Argument
 
-from dispatcher import log, paths
 from dispatcher.config import secrets
 from dispatcher.config.checking import Option, Required, at_least, one_line, one_of
 from dispatcher.contexts import archive
@@ -26,11 +24,11 @@ from dispatcher.contexts.disk_shelf import DiskCache, DiskShelf
 from dispatcher.contexts.local import REMOVE
 from dispatcher.contexts.logbox import LONG_LOG
 from dispatcher.contexts.shelf import Cache, Source
-from dispatcher.contexts.ssh.repeats import Repeats
 from dispatcher.contexts.ssh.transport import Call, Transport
 from dispatcher.contexts.transfer import LARGE, Inbox, Outbox, UnreadableError
 from dispatcher.errors import ConfigError, MissingFileError, RemoteError, TryLaterError
-from dispatcher.lookup import Listing
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.lookup import Listing
 from dispatcher.model import Parcel, Run, Want
 from dispatcher.script import layout, library
 from dispatcher.script.layout import FOLDERS, MANIFEST
@@ -257,7 +255,7 @@ class SSHContext(ShellContext):
             archive.Entry(f"{layout.tree(tree)}/{folder}".removesuffix("/.") + "/", mode=mode)
             for tree, folder, mode in outbox.folders_of(parcels)
         ]
-        from_shelf, repeats = [], Repeats()
+        from_shelf = []
         for parcel in parcels:
             base = f"{layout.tree(parcel.tree)}/{parcel.folder}".removesuffix("/.")
             for file in parcel.inputs:
@@ -267,12 +265,10 @@ class SSHContext(ShellContext):
                 if file.digest in outbox.shelved:
                     how = "mv -f" if file.digest in outbox.to_use_up else "copy"
                     from_shelf.append(_place(how, f"{layout.BLOBS}/{file.digest}", entry))
-                elif file.digest in outbox.small_repeats:
-                    repeats.add(file.digest, entry)
                 else:
                     entries.append(entry)
-        then = repeats.script() + "".join(f"{line} || exit\nprintf .\n" for line in from_shelf)
-        self._unpack(run, itertools.chain(entries, repeats.entries()), then)
+        then = "".join(f"{line} || exit\nprintf .\n" for line in from_shelf)
+        self._unpack(run, entries, then)
 
     def get(self, run: Run, wants: Sequence[Want], inbox: Inbox) -> list[list[str]]:
         bases = [f"{layout.tree(want.tree)}/{want.folder}".removesuffix("/.") for want in wants]
@@ -330,7 +326,6 @@ class SSHContext(ShellContext):
 
 class _Shelf(DiskShelf):
     single_from = LARGE  # So that a broken transfer need not repeat it.
-    small_repeats_from = 2 << 10  # A smaller file is no larger than the headers that a copy needs.
     _context: SSHContext
 
     def root(self) -> str:

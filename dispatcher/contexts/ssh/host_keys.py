@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import subprocess
 import tempfile
@@ -35,6 +36,21 @@ def is_strict(config: str) -> bool:
             if _SET_TO_ASK.search(Path(file).read_text(errors="replace")):
                 return True
     return False
+
+
+def is_revoked(config: str, key: str) -> bool:
+    """By `RevokedHostKeys`, which is a list of keys or a KRL. As for ssh, one that cannot be read revokes all."""
+    if not (file := os.path.expanduser(setting(config, "revokedhostkeys"))) or file == "none":
+        return False
+    try:
+        content = Path(file).read_bytes()
+    except OSError:
+        return True
+    if not content.startswith(b"SSHKRL"):
+        return key.encode() in content
+    with tempfile.NamedTemporaryFile("w") as public:
+        print(key, file=public, flush=True)
+        return not quietly(["ssh-keygen", "-Q", "-f", file, public.name]).rstrip().endswith(": ok")
 
 
 def quietly(command: list[str]) -> str:

@@ -18,8 +18,8 @@ from dispatcher.contexts.ssh import host_keys
 from dispatcher.contexts.ssh.host_keys import quietly
 from dispatcher.contexts.ssh.transport import Channel, NoSessionError, ReconnectError, Transport
 from dispatcher.contexts.transfer import BLOCK
-from dispatcher.disk import write_all
 from dispatcher.errors import DispatcherError, RemoteError, TryLaterError, UnknownOutcomeError
+from dispatcher.helpers.disk import write_all
 
 _PERMANENT = re.compile(
     r"Permission denied|Host key verification failed|IDENTIFICATION HAS CHANGED|Too many authentication"

@@ -158,7 +158,8 @@ class Paramiko(Transport):
         options.key_types = sorted(options.key_types, key=lambda kind: kind not in kinds)
         connection.start_client(timeout=max(15, self._profile["timeout"]))
         key = connection.get_remote_server_key()
-        if policy != "ignore" and any(key in _known_keys(each, name, "@revoked") for each in files):
+        is_marked = any(key in _known_keys(each, name, "@revoked") for each in files)
+        if policy != "ignore" and (is_marked or host_keys.is_revoked(config, f"{key.get_name()} {key.get_base64()}")):
             raise RemoteError(f"the host key of {name}, {key.fingerprint}, is marked as revoked")
         if policy == "ignore" or key in known:
             return
@@ -170,6 +171,8 @@ class Paramiko(Transport):
         if policy == "strict":
             raise RemoteError(f"host key verification failed: {name} is not in {file}")
         os.makedirs(os.path.dirname(file) or ".", 0o700, exist_ok=True)
+        if host_keys.setting(config, "hashknownhosts") == "yes":
+            name = paramiko.HostKeys.hash_host(name)
         with open(file, "a", encoding="utf-8") as hosts:
             hosts.write(f"\n{name} {key.get_name()} {key.get_base64()}\n")
 

@@ -10,19 +10,21 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from dispatcher import log
 from dispatcher.config import units
 from dispatcher.contexts.base import ShellContext
-from dispatcher.disk import disk_errors
+from dispatcher.engine import backend
+from dispatcher.engine.backend import Backend
 from dispatcher.engine.commands import control, run
 from dispatcher.engine.request import Options, Request, resources_for
 from dispatcher.errors import ConfigError, DispatcherError, RemoteError
-from dispatcher.machines.base import Machine
-from dispatcher.model import Cause, CheckStep, Run, TaskResult, TaskSpec
+from dispatcher.helpers import log
+from dispatcher.helpers.disk import disk_errors
+from dispatcher.model import Cause, CheckStep, Run, TaskSpec
 from dispatcher.record import file_lock, results
 from dispatcher.record.record import records_in
 from dispatcher.record.values import Ending
 from dispatcher.resources import Resources
+from dispatcher.result import TaskResult
 from dispatcher.script import container, layout
 from dispatcher.script.layout import MANIFEST
 
@@ -37,8 +39,8 @@ _ADVICE = {
 }
 
 
-def check(
-    machine: Machine, resources: Resources, wait: str | float, on_step: Callable[[CheckStep], object]
+def try_out(
+    machine: Backend, resources: Resources, wait: str | float, on_step: Callable[[CheckStep], object]
 ) -> list[CheckStep]:
     try:
         units.seconds(wait)
@@ -50,7 +52,7 @@ def check(
         work_dir = Path(machine.context.local_root, f"dispatcher-check-{os.urandom(4).hex()}").resolve()
         work_dir.mkdir()
     steps: list[CheckStep] = []
-    impatient = Machine.deserialize({**machine.serialize(), "retry_count": 0, "outage_timeout": control.PATIENCE})
+    impatient = backend.from_config({**machine.serialize(), "retry_count": 0, "outage_timeout": control.PATIENCE})
     try:
         trial = _trial(impatient, resources, wait, work_dir)
         for name, advice in _ADVICE.items():
@@ -73,7 +75,7 @@ def check(
     return steps
 
 
-def _trial(machine: Machine, resources: Resources, wait: str | float, work_dir: Path) -> Iterator[str]:
+def _trial(machine: Backend, resources: Resources, wait: str | float, work_dir: Path) -> Iterator[str]:
     """Does one step for each value asked of it."""
     context, probe = machine.context, Run(f"dcheck{os.urandom(4).hex()}", work_dir)
     strategy = {**resources.strategy, "allow_failure": False, "ratio_unfinished": 0}

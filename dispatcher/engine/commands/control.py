@@ -6,14 +6,14 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from dispatcher import log
+from dispatcher.engine.backend import Backend
 from dispatcher.engine.commands import finish, run
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.engine.request import Callback, Request
 from dispatcher.engine.resume import recovery
 from dispatcher.engine.session import Session
 from dispatcher.errors import ConfigError, DispatcherError, RecordError
-from dispatcher.machines.base import Machine
+from dispatcher.helpers import log
 from dispatcher.record import entries
 from dispatcher.record.lock import BusyError, Message
 from dispatcher.record.record import Record
@@ -27,7 +27,7 @@ _LOOK_PAUSE = 0.1
 
 @contextlib.contextmanager
 def attached(
-    record: Record, machine: Machine | None, *, lock: bool, on_task_done: Callback | None = None
+    record: Record, machine: Backend | None, *, lock: bool, on_task_done: Callback | None = None
 ) -> Iterator[Driver]:
     """A driver for the recorded run, which has not looked at it yet."""
     with contextlib.ExitStack() as stack:
@@ -44,7 +44,7 @@ def attached(
         yield driver
 
 
-def cancel(record: Record, machine: Machine | None) -> int:
+def cancel(record: Record, machine: Backend | None) -> int:
     """Stop the run's jobs, and return how many there were."""
     if record.driver.is_held_by_this_thread():
         record.driver.send(Message.CANCEL)
@@ -69,7 +69,7 @@ def cancel(record: Record, machine: Machine | None) -> int:
     return jobs
 
 
-def _cancel_through_driver(record: Record, machine: Machine | None) -> int:
+def _cancel_through_driver(record: Record, machine: Backend | None) -> int:
     jobs, lock = len(record.state.live), record.driver
     lock.send(Message.CANCEL)
     if not _waited_for(lambda: not lock.has(Message.CANCEL) or not lock.holder(), HEARING_PATIENCE):
@@ -79,13 +79,13 @@ def _cancel_through_driver(record: Record, machine: Machine | None) -> int:
     return jobs
 
 
-def cancel_recorded_jobs(record: Record, machine: Machine | None) -> None:
+def cancel_recorded_jobs(record: Record, machine: Backend | None) -> None:
     """Tell the scheduler, beside a driver that holds the record and cannot act just now."""
     with attached(record, machine, lock=False) as driver:
         driver.target.cancel(record.state.live.values())
 
 
-def fetch(record: Record, machine: Machine | None) -> int:
+def fetch(record: Record, machine: Backend | None) -> int:
     """Bring finished results home, and return how many came."""
     before, lock = record.state.counts[Phase.COLLECTED], record.driver
     if lock.is_held_by_this_thread():
@@ -104,13 +104,13 @@ def fetch(record: Record, machine: Machine | None) -> int:
     return record.state.counts[Phase.COLLECTED] - before
 
 
-def announce(record: Record, machine: Machine | None, on_task_done: Callback) -> None:
+def announce(record: Record, machine: Backend | None, on_task_done: Callback) -> None:
     """Call back for the results of a completed run that no callback has had."""
     with attached(record, machine, lock=True, on_task_done=on_task_done) as driver:
         driver.fetch_results()
 
 
-def clean(record: Record, machine: Machine | None, force: bool, keep_leftovers: bool = False) -> None:
+def clean(record: Record, machine: Backend | None, force: bool, keep_leftovers: bool = False) -> None:
     if force and record.driver.holder():
         cancel(record, machine)
     with attached(record, machine, lock=True) as driver:

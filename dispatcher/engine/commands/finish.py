@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from dispatcher import log, paths
-from dispatcher.disk import disk_errors, sync_files
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.engine.rules import parts, retries
 from dispatcher.engine.session import Session
 from dispatcher.errors import CancelledError, MissingFileError, RemoteError
-from dispatcher.model import TaskResult
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.disk import disk_errors, sync_files
 from dispatcher.record import entries, results
 from dispatcher.record.state import State, TaskState
 from dispatcher.record.values import Cleaning, Ending, Phase
+from dispatcher.result import TaskResult
 
 MOST_NAMED = 20
 

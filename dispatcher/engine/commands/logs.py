@@ -13,7 +13,6 @@ from dispatcher.contexts import logbox
 from dispatcher.engine.files import in_place
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.errors import DispatcherError
-from dispatcher.machines.scheduler import CommandMachine
 from dispatcher.model import JobRef, Presence, Want
 from dispatcher.record.state import JobState, TaskState
 from dispatcher.record.values import Phase, Stage
@@ -103,8 +102,8 @@ class _JobLog:
 
     def _read(self, job: JobRef, cursor: str) -> tuple[bytes, str]:
         machine = self._target.machine
-        if isinstance(machine, CommandMachine):
-            kept = Path(self._record.logs_of(job.run.id), os.path.basename(machine.log_name(job)))
+        if name := machine.log_name(job):
+            kept = Path(self._record.logs_of(job.run.id), os.path.basename(name))
             if (page := _piece_of(kept, int(cursor or 0))) is not None:
                 return page, str(int(cursor or 0) + len(page))
         return machine.read_log(job, cursor)
@@ -164,7 +163,7 @@ def read(
             has_news = True
             yield each
         pause = FIRST_PAUSE if has_news else min(1.5 * pause, LONGEST_PAUSE)
-    if follow and not isinstance(driver.target.machine, CommandMachine):
+    if follow and watch.job and not driver.target.machine.log_name(*driver.target.refs([watch.job])):
         time.sleep(LATE_LINES)
         yield from _news(sources)
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dispatcher import paths
 from dispatcher.engine.commands import run
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.engine.request import Request
@@ -18,6 +17,7 @@ from dispatcher.engine.rules.backlog import Group
 from dispatcher.engine.rules.room import Room, our_jobs
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import run_prefix
+from dispatcher.helpers import paths
 from dispatcher.record import entries, results
 from dispatcher.record.state import TaskState
 from dispatcher.record.values import Phase

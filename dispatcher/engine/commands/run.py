@@ -8,8 +8,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dispatcher import disk, log, paths
-from dispatcher.bulk import in_bulk, large_blocks_returned
 from dispatcher.engine.clock import Clock
 from dispatcher.engine.commands import finish
 from dispatcher.engine.commands.finish import Conclusion
@@ -25,6 +23,8 @@ from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.rules.room import our_jobs
 from dispatcher.engine.session import Session
 from dispatcher.errors import CancelledError, ChangeError, ConfigError, FileError, MissingFileError
+from dispatcher.helpers import disk, log, paths
+from dispatcher.helpers.bulk import in_bulk
 from dispatcher.model import Cause
 from dispatcher.record import entries, summary
 from dispatcher.record.state import JobState
@@ -45,7 +45,7 @@ def opened(request: Request, clock: Clock | None = None, display: Display | None
     require_work_dir(request)
     with disk.disk_errors(request.work_dir):
         request.work_dir.mkdir(parents=True, exist_ok=True)
-    with large_blocks_returned(len(request.specs)), contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as held:
         with in_bulk():
             driver = _open(request, clock, display, held)
         yield driver

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from dispatcher import log, paths
+from dispatcher.helpers import log, paths
 
 
 class Terminated(SystemExit):

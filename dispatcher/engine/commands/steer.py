@@ -5,20 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import posixpath
 import tempfile
 import time
 from pathlib import Path
 
-from dispatcher import log, paths
 from dispatcher.contexts.transfer import Inbox
-from dispatcher.disk import disk_errors, make_folders
+from dispatcher.engine.backend import Backend
 from dispatcher.engine.commands import control, finish, run
 from dispatcher.engine.files.download import unmatched
 from dispatcher.engine.files.landing import Landing
 from dispatcher.engine.loop import steering
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.errors import ConfigError, DispatcherError, MissingFileError
-from dispatcher.machines.base import Machine
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.disk import disk_errors, make_folders
 from dispatcher.model import Want
 from dispatcher.record import results
 from dispatcher.record.lock import BusyError, Message
@@ -27,11 +28,12 @@ from dispatcher.record.record import Record
 from dispatcher.record.state import TaskState
 from dispatcher.record.values import Phase
 from dispatcher.script import layout
+from dispatcher.task import patterns_of
 
 PEEK_PATIENCE = 600
 
 
-def give(order: Order, record: Record, machine: Machine | None) -> int:
+def give(order: Order, record: Record, machine: Backend | None) -> int:
     """Carry an order out, through the live driver if there is one. Returns how many tasks it applied to."""
     lock, tasks = record.driver, steering.affected_by(order, record.state)
     if not tasks:
@@ -107,7 +109,7 @@ def copy_partial(driver: Driver, task: TaskState) -> Path:
     return place / spec.folder
 
 
-def fetch_files(driver: Driver, task: TaskState, patterns: tuple[str, ...]) -> list[Path]:
+def fetch_files(driver: Driver, task: TaskState, files: list[str]) -> list[Path]:
     """Bring files that nobody declared into the task's folder, from the run's folder or from its leftovers."""
     record, target, spec = driver.session.record, driver.target, task.spec
     name, leftovers = spec.name or spec.folder, target.context.leftovers
@@ -117,7 +119,11 @@ def fetch_files(driver: Driver, task: TaskState, patterns: tuple[str, ...]) -> l
         raise ConfigError(f"{name} has not ended; --partial copies its files as they are")
     places = [task.job.run] if record.state.ran_in_this_run(task) or task.job.run in record.state.to_clean else []
     places += [lot.name for lot in [record.state.lots.get(task.job.run)] if lot]
-    want, found = Want(task.tree, spec.folder, patterns, task.tag, task.is_done), dict[str, int]()
+    folder = spec.folder
+    if any(each.startswith("../") for each in files):
+        folder, files = ".", [posixpath.normpath(paths.join(spec.folder, each)) for each in files]
+    patterns = patterns_of(files, "files")
+    want, found = Want(task.tree, folder, patterns, task.tag, task.is_done), dict[str, int]()
     landing = Landing(driver.transfers.downloader.around, [task], (), gently=True)
     with (
         disk_errors(record.folder),
@@ -132,7 +138,7 @@ def fetch_files(driver: Driver, task: TaskState, patterns: tuple[str, ...]) -> l
         raise MissingFileError(
             f"{log.some(lacking)} is not among the leftovers of {name}: it made no such file, or they have been removed"
         )
-    return [record.work_dir / spec.folder / each for each in found if not each.endswith("/")]
+    return [record.work_dir / folder / each for each in found if not each.endswith("/")]
 
 
 def _tag_to_ask_for(driver: Driver, task: TaskState) -> str:

@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from dispatcher import log, paths
-from dispatcher.disk import digest_of_file, disk_errors, stamp_of
 from dispatcher.engine.files.superseded import Superseded
 from dispatcher.engine.session import Session
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.disk import digest_of_file, disk_errors, stamp_of
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.state import TaskState
 

@@ -9,19 +9,19 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from dispatcher import log, paths
 from dispatcher.config import units
 from dispatcher.contexts import logbox
 from dispatcher.contexts.disk_leftovers import DiskLeftovers
 from dispatcher.contexts.leftovers import Held, Leftovers, lot_name
 from dispatcher.contexts.transfer import Inbox
-from dispatcher.disk import disk_errors, files_below, sync_files
 from dispatcher.engine.files.copies import is_copied_to, is_same_time
 from dispatcher.engine.files.download import Downloader
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.errors import FileError, RemoteError
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.disk import disk_errors, files_below, sync_files
 from dispatcher.model import Input, Run, Want
 from dispatcher.record import entries
 from dispatcher.record.state import TaskState
@@ -174,12 +174,14 @@ class _Homes:
         return f"{self._job_logs}/{os.path.basename(name)}" if layout.is_job_output(name) else ""
 
     def has_a_copy(self, held: Held) -> bool:
-        """Or needs none. An input or a result counts although its user has since moved or edited it."""
+        """Or needs none. An input or a result counts although its user has since edited it."""
         top, _, path = held.name.partition("/")
         if (log_path := self.of_log(held.name)) and (not held.size or is_copied_to(held, log_path)):
             return True
         if not layout.is_tree(top):
             return top == layout.LOGS and not log_path
+        if not os.path.lexists(f"{self._work_dir}/{path}"):
+            return False
         if (sent := self._inputs.get(held.name)) and sent.size == held.size and is_same_time(sent.mtime, held.mtime_ns):
             return True
         came_home = path in self._results and self._results[path] % 10**9 and held.mtime_ns % 10**9

@@ -7,8 +7,6 @@ from collections import Counter
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
-from dispatcher import log
-from dispatcher.disk import disk_errors, sync_files
 from dispatcher.engine.files.download import Downloader, unmatched
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.in_place import CLOCK_SKEW
@@ -17,6 +15,8 @@ from dispatcher.engine.rules import parts, retries, verdicts
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
+from dispatcher.helpers import log
+from dispatcher.helpers.disk import disk_errors, sync_files
 from dispatcher.model import Cause, Want
 from dispatcher.record import entries
 from dispatcher.record.entries import Row

@@ -9,11 +9,9 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from dispatcher import log, paths
 from dispatcher.contexts.disk_leftovers import DiskLeftovers
 from dispatcher.contexts.logbox import LogBox
 from dispatcher.contexts.transfer import Inbox, Meter, UnreadableError, UnwritableError
-from dispatcher.disk import disk_errors, make_folders
 from dispatcher.engine.files.copies import is_copied_to
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.landing import Aside, Landing, Neighbourhood
@@ -22,7 +20,9 @@ from dispatcher.engine.files.stale import FAILURE_FILE, StaleFiles
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.errors import FileError, TryLaterError
-from dispatcher.lookup import Listing
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.disk import disk_errors, make_folders
+from dispatcher.helpers.lookup import Listing
 from dispatcher.model import Cause, JobRef, Want
 from dispatcher.record.entries import Arrived, CheckpointsCollected, Collected, Entry, LogsCollected
 from dispatcher.record.last_words import tidied

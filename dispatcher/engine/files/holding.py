@@ -12,11 +12,11 @@ import os
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
-from dispatcher import log, paths
-from dispatcher.disk import digest_of_file, stamp_of
 from dispatcher.engine.files import checkpoints, in_place
 from dispatcher.engine.files.safety_copies import SafetyCopies
 from dispatcher.engine.session import Session
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.disk import digest_of_file, stamp_of
 from dispatcher.model import Input, Launch, Parcel, TaskSpec
 from dispatcher.record.entries import Entry
 from dispatcher.record.results import files_of

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
-from dispatcher import log, paths
-from dispatcher.disk import digest_of_file, stamp_of
 from dispatcher.engine.session import Session
-from dispatcher.lookup import Patterns
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.disk import digest_of_file, stamp_of
+from dispatcher.helpers.lookup import Patterns
 from dispatcher.model import Input
 from dispatcher.record import entries
 from dispatcher.record.entries import Entry, Row

@@ -8,11 +8,11 @@ import os
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 
-from dispatcher import log, paths
 from dispatcher.contexts.transfer import BLOCK, Gate
-from dispatcher.disk import digest_of_file, stamp_of
 from dispatcher.engine.files.superseded import Superseded
 from dispatcher.engine.session import Session
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.disk import digest_of_file, stamp_of
 from dispatcher.model import Input
 from dispatcher.record.state import TaskState
 

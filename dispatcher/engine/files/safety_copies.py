@@ -9,13 +9,13 @@ import os
 from collections import defaultdict
 from collections.abc import Container, Iterable
 
-from dispatcher import log, paths
-from dispatcher.disk import disk_errors
 from dispatcher.engine.files import in_place
 from dispatcher.engine.files.landing import is_equal
 from dispatcher.engine.files.superseded import Superseded
 from dispatcher.engine.session import Session
-from dispatcher.lookup import Globber
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.disk import disk_errors
+from dispatcher.helpers.lookup import Globber
 from dispatcher.record.state import TaskState
 
 

@@ -7,20 +7,20 @@ import functools
 import itertools
 import os
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from dispatcher import log, paths
 from dispatcher.config import units
 from dispatcher.contexts.shelf import CACHED_FROM, WORTH_A_COPY, Cache, Output, Shelf, Source
 from dispatcher.contexts.transfer import Meter, Outbox
+from dispatcher.engine.backend import Backend
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.errors import FileError, RemoteError, TryLaterError
-from dispatcher.machines.base import Machine
+from dispatcher.helpers import log, paths
 from dispatcher.model import Input, Parcel, Run, Want
 
 
-def cache_size_of(machine: Machine) -> int:
+def cache_size_of(machine: Backend) -> int:
     """In bytes; 0 if there is no cache."""
     return units.cache_bytes(machine.cache_size) if machine.context.cache else 0
 
@@ -52,7 +52,6 @@ class Sender:
             outbox.to_use_up = {
                 digest for digest in sent - repeated if uses[digest] == 1 and not self._is_cached(sources[digest].file)
             }
-        outbox.small_repeats = set(self._small_repeats(parcels, outbox.shelved))
         if units.cache_bytes(self._target.machine.cache_size) and not self._cache:
             self._say_there_is_no_cache()
         self._context.put(run, parcels, outbox)
@@ -70,11 +69,7 @@ class Sender:
                     sizes = dict(self._cache.entries())  # An object that has expired is listed with size 0.
                     cached = (source.file for source in sources.values() if self._is_cached(source.file))
                     there.update(file.digest for file in cached if sizes.get(file.digest) == file.size)
-        once = self._small_repeats(parcels, sources)
-        files = (file for parcel in parcels for file in parcel.inputs)
-        direct = sum(once.values()) + sum(
-            file.size for file in files if file.digest not in sources and file.digest not in once
-        )
+        direct = sum(file.size for parcel in parcels for file in parcel.inputs if file.digest not in sources)
         return direct + sum(source.file.size for digest, source in sources.items() if digest not in there)
 
     def keep_outputs(self, fetched: Iterable[tuple[Want, Iterable[str]]]) -> None:
@@ -104,14 +99,6 @@ class Sender:
                 if file.size >= least or self._is_cached(file):
                     sources[file.digest] = Source(parcel.folder, file)
         return sources
-
-    def _small_repeats(self, parcels: Iterable[Parcel], shelved: Container[str]) -> dict[str, int]:
-        """The sizes, by digest, of what is not worth the shelf and can still travel once for all these parcels."""
-        if not (shelf := self._context.shelf):
-            return {}
-        files = (file for parcel in parcels for file in parcel.inputs if file.size >= shelf.small_repeats_from)
-        uses = Counter((file.digest, file.size) for file in files if file.digest not in shelved)
-        return {digest: size for (digest, size), count in uses.items() if count > 1 and digest}
 
     def _fill(self, shelf: Shelf, run: Run, sources: Mapping[str, Source], outbox: Outbox) -> set[str]:
         """Get these onto the shelf in the cheapest way, and return the digests that had to be sent."""

@@ -7,11 +7,11 @@ import functools
 import os
 from collections.abc import Mapping
 
-from dispatcher import log, paths
-from dispatcher.disk import disk_errors
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.superseded import Superseded
 from dispatcher.engine.session import Session
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.disk import disk_errors
 from dispatcher.record.state import TaskState
 from dispatcher.record.values import Files, StaleOutputs
 

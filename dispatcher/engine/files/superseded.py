@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from dispatcher import paths
-from dispatcher.disk import files_below, make_folders, reflink, remove_tree, sync_files
+from dispatcher.helpers import paths
+from dispatcher.helpers.disk import files_below, make_folders, reflink, remove_tree, sync_files
 from dispatcher.record.record import Record
 
 FOLDER = "superseded"

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
-from dispatcher import log, paths
 from dispatcher.contexts.transfer import Meter
 from dispatcher.engine.files import checkpoints
 from dispatcher.engine.files.download import Downloader, Haul
@@ -24,6 +23,7 @@ from dispatcher.engine.rules.lifecycle import Receipt
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
+from dispatcher.helpers import log, paths
 from dispatcher.model import Cause, Parcel
 from dispatcher.record import entries
 from dispatcher.record.state import JobState, TaskState

@@ -7,7 +7,6 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 
-from dispatcher import log
 from dispatcher.engine.loop.observer import Observer
 from dispatcher.engine.rules import vanished, verdicts
 from dispatcher.engine.rules.lifecycle import Move, Receipt, Verb
@@ -16,6 +15,7 @@ from dispatcher.engine.rules.verdicts import Evidence
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.errors import RemoteError
+from dispatcher.helpers import log
 from dispatcher.model import Cause, Presence
 from dispatcher.record import entries
 from dispatcher.record.state import JobState

@@ -6,12 +6,12 @@ import math
 import os
 from collections.abc import Iterable
 
-from dispatcher import log
 from dispatcher.engine.loop.purges import Purges
 from dispatcher.engine.outage import Activity
 from dispatcher.engine.rules import vanished
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
+from dispatcher.helpers import log
 from dispatcher.model import Cause, Observation, Presence
 from dispatcher.record import entries, events, format1
 from dispatcher.record.entries import Sighting

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from dispatcher import log
 from dispatcher.engine.rules import retries
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.errors import RemoteError
+from dispatcher.helpers import log
 from dispatcher.record import entries
 from dispatcher.script import layout
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dispatcher import log
 from dispatcher.engine.rules.backlog import Backlog
 from dispatcher.engine.rules.room import our_jobs
 from dispatcher.engine.session import Session
+from dispatcher.helpers import log
 from dispatcher.record import entries
 from dispatcher.record.lock import Message
 from dispatcher.record.orders import Deed, Order, Orders

@@ -8,7 +8,6 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from dispatcher import log
 from dispatcher.contexts.transfer import Meter, Outbox, StoppedError
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.sending import cache_size_of
@@ -22,7 +21,7 @@ from dispatcher.engine.rules.quota import Quota
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.errors import QueueFullError, RemoteError, TryLaterError, UnknownOutcomeError, UserLimitError
-from dispatcher.machines.scripts import script_of
+from dispatcher.helpers import log
 from dispatcher.model import Cause, Launch, Member, Presence, Run, Seat
 from dispatcher.record import entries
 from dispatcher.record.entries import Sighting
@@ -171,7 +170,7 @@ class Submitter:
         return launch
 
     def _with_files(self, launch: Launch) -> Launch:
-        script = render.encoded(script_of(self._target.machine, launch))
+        script = render.encoded(self._target.machine._script(launch))
         return dataclasses.replace(launch, files={launch.script: script, **self._holding.lists_for(launch)})
 
     def submit(self, groups: list[Group]) -> None:

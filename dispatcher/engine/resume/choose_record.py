@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dispatcher import log
-from dispatcher.disk import disk_errors
 from dispatcher.engine.request import Request
 from dispatcher.engine.resume import left_behind
 from dispatcher.engine.resume.overlap import Writers, written
+from dispatcher.helpers import log
+from dispatcher.helpers.disk import disk_errors
 from dispatcher.model import TaskSpec
 from dispatcher.record import entries, folders, outline
 from dispatcher.record.file_lock import FileLock

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from dispatcher import log, paths
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.request import OnChange
 from dispatcher.engine.resume import hashes
@@ -19,6 +18,7 @@ from dispatcher.engine.resume.rivals import Rivals, describe
 from dispatcher.engine.resume.scan import Scan
 from dispatcher.engine.rules import parts
 from dispatcher.engine.session import Session
+from dispatcher.helpers import log, paths
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record import results
 from dispatcher.record.entries import Row

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from dispatcher import paths
 from dispatcher.engine.files import in_place
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.session import Session
-from dispatcher.lookup import Listing, Patterns
+from dispatcher.helpers import paths
+from dispatcher.helpers.lookup import Listing, Patterns
 from dispatcher.model import Input
 from dispatcher.record.state import TaskState
 from dispatcher.record.values import Ending, Phase

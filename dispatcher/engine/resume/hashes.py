@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from dispatcher.model import Input, TaskSpec, fingerprint
+from dispatcher.helpers.digests import fingerprint
+from dispatcher.model import Input, TaskSpec
 
 
 def content(inputs: Iterable[Input]) -> list[tuple[str, str, bool]]:

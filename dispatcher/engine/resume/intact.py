@@ -8,9 +8,9 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from dispatcher import paths
 from dispatcher.engine.session import Session
-from dispatcher.lookup import Patterns
+from dispatcher.helpers import paths
+from dispatcher.helpers.lookup import Patterns
 from dispatcher.record.record import Record
 from dispatcher.record.state import TaskState
 from dispatcher.record.values import Files, Phase

@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
-from dispatcher import log
 from dispatcher.errors import RecordError
-from dispatcher.model import RECORD_FOLDER, TaskSpec
+from dispatcher.helpers import log
+from dispatcher.helpers.paths import RECORD_FOLDER
+from dispatcher.model import TaskSpec
 from dispatcher.record import journal
 from dispatcher.record.folders import Folders
 from dispatcher.record.record import Record

@@ -8,8 +8,8 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from dispatcher import paths
 from dispatcher.errors import MissingFileError
+from dispatcher.helpers import paths
 
 _MANY_FOLDERS = 200
 

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
-from dispatcher import paths
-from dispatcher.lookup import ByHead, Listing
+from dispatcher.helpers import paths
+from dispatcher.helpers.lookup import ByHead, Listing
 from dispatcher.model import TaskSpec
 
 T = TypeVar("T")

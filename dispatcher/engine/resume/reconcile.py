@@ -7,12 +7,12 @@ import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from dispatcher import log, paths
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.resume import hashes, matching
 from dispatcher.engine.resume.decisions import FINISHED, Circumstances, Decider, Decision, Treatment
 from dispatcher.engine.session import Session
 from dispatcher.errors import ChangeError
+from dispatcher.helpers import log, paths
 from dispatcher.model import TaskSpec
 from dispatcher.record import entries
 from dispatcher.record.entries import Entry, Row

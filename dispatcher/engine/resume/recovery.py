@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from dispatcher import log
 from dispatcher.engine.resume import intents
 from dispatcher.engine.resume.choose_record import Kin
 from dispatcher.engine.rules import parts
 from dispatcher.engine.target import Target, run_prefix
 from dispatcher.errors import RecordError
+from dispatcher.helpers import log
 from dispatcher.record import entries, outline
 from dispatcher.record.entries import Row
 from dispatcher.record.record import Record, paths_in

@@ -12,15 +12,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dispatcher import log, paths
-from dispatcher.disk import digest_of_file, disk_errors, stamp_of, sync_if_possible
 from dispatcher.engine.files.checkpoints import left_by
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.request import Request
 from dispatcher.engine.resume.links import Links
 from dispatcher.engine.session import Session
 from dispatcher.errors import ConfigError, MissingFileError
-from dispatcher.lookup import Globber
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.disk import digest_of_file, disk_errors, stamp_of, sync_if_possible
+from dispatcher.helpers.lookup import Globber
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.state import State
 

@@ -13,7 +13,7 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dispatcher import paths
+from dispatcher.helpers import paths
 from dispatcher.record.state import JobState, Part, State, TaskState
 
 _NEIGHBOURS = 200  # How many of the tasks that ended next are asked about a file that is gone.

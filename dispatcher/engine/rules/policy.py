@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from dispatcher.config import units
 from dispatcher.engine.request import Request
-from dispatcher.model import Cause, fingerprint
+from dispatcher.helpers.digests import fingerprint
+from dispatcher.model import Cause
 from dispatcher.resources import allocation_digest
 from dispatcher.script import header
 

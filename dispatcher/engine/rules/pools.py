@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from dispatcher.engine.rules import retries, room
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.rules.room import Kind, Room
-from dispatcher.model import Cause, fingerprint
+from dispatcher.helpers.digests import fingerprint
+from dispatcher.model import Cause
 from dispatcher.record.attempts import Attempt
 from dispatcher.record.state import JobState, Pool, State, TaskState
 from dispatcher.record.values import Stage

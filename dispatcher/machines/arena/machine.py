@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from dargs import Argument
 
-from dispatcher import log
 from dispatcher.config.checking import Option, one_of
 from dispatcher.contexts.base import ShellContext
 from dispatcher.errors import ConfigError, TryLaterError
+from dispatcher.helpers import log
 from dispatcher.machines import pod_access, pod_logs, pods
 from dispatcher.machines.arena import flags, permissions, replies, states
 from dispatcher.machines.arena.programs import Programs

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from dispatcher import log
 from dispatcher.contexts import aws
 from dispatcher.errors import ConfigError, RemoteError
+from dispatcher.helpers import log
 from dispatcher.machines.aws import fargate
 
 if TYPE_CHECKING:

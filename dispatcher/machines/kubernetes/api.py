@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from dispatcher import plugins
+from dispatcher.config import plugins
 from dispatcher.errors import ConfigError, QueueFullError, RemoteError, TryLaterError, UnknownOutcomeError
 from dispatcher.machines.pods import EXPIRED
 

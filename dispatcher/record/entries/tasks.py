@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from dispatcher import paths
+from dispatcher.helpers import paths
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.entries.base import AboutTasks, Entry
 from dispatcher.record.rare import Rare

@@ -14,7 +14,6 @@ import pytest
 from dispatcher import ConfigError, Machine, Submission, Task
 from dispatcher.contexts import s3, transfer
 from dispatcher.contexts.disk_shelf import DiskCache
-from dispatcher.contexts.ssh.repeats import Repeats
 from dispatcher.contexts.store_cache import StoreCache
 from dispatcher.contexts.transfer import LARGE, InputFile
 from dispatcher.engine.files import transfers
@@ -125,12 +124,8 @@ def test_without_a_cache_repeated_content_is_sent_once_across_batches(far, sent,
 
 
 @pytest.mark.parametrize("place", ["SSH"])
-@pytest.mark.parametrize("is_purged", [False, True])
-def test_a_small_repeat_travels_once_and_each_copy_is_its_tasks_own(far, sent, is_purged, monkeypatch):
-    if is_purged:
-        script, purges = Repeats.script, ["rm blobs/.*/h1\n"]
-        monkeypatch.setattr(Repeats, "script", lambda self: (purges.pop() if purges else "") + script(self))
-    data, modes = content(1, 5000), (0o644, 0o750, 0o600)
+def test_each_copy_of_a_repeated_file_is_its_tasks_own(far, sent):
+    data, modes = content(1, 100_000), (0o644, 0o750, 0o600)
     tasks = [reader(far, f"t{i}", data, "stat -c '%a %.9Y %h' big >>sum; echo spoilt >>big") for i in range(3)]
     for i, mode in enumerate(modes):
         (far.work / f"t{i}/big").chmod(mode)
@@ -138,10 +133,9 @@ def test_a_small_repeat_travels_once_and_each_copy_is_its_tasks_own(far, sent, i
 
     assert far.submission(tasks).plan().bytes_to_send == len(data)
     far.run(tasks, {"group_size": 3}, {"retry_count": 0}, clean=False)
-    assert sent == [len(data)] * (2 if is_purged else 1)
+    assert sent == [len(data)]
     for i, mode in enumerate(modes):
         assert far.read(f"t{i}/sum") == f"{hashlib.sha256(data).hexdigest()}  -\n{mode:o} {10**9}.{i:09} 1\n"
-    assert is_purged or not list(far.remote.glob("*/blobs/.*"))
 
 
 @pytest.mark.parametrize("place", ["Local", *STORES])

@@ -8,9 +8,10 @@ import signal
 
 import pytest
 
-from dispatcher import DispatcherError, JobStatus, RecordError, Task, TasksFailedError, disk
+from dispatcher import DispatcherError, JobStatus, RecordError, Task, TasksFailedError
 from dispatcher.contexts import transfer
 from dispatcher.contexts.local import LocalContext
+from dispatcher.helpers import disk
 from tests.support.killing import kill_job
 from tests.support.waiting import until
 

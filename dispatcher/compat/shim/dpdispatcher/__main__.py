@@ -1,3 +1,3 @@
-from dispatcher.compat.dpdisp import main
+from dispatcher.cli.dpdisp import main
 
 main()

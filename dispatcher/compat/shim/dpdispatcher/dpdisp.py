@@ -1,4 +1,4 @@
-from dispatcher.compat.dpdisp import main
+from dispatcher.cli.dpdisp import main
 
 if __name__ == "__main__":
     main()

@@ -1,13 +1,13 @@
 """Each index gives what trying every pattern on every name gives."""
 
-import fnmatch
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dispatcher import lookup, paths
 from dispatcher.engine.resume import overlap
+from dispatcher.helpers import lookup, paths
 from dispatcher.model import TaskSpec
 
 WORDS = ["a", "ab", "ab1", "b.x", ".ab", "a[1]"]
@@ -18,17 +18,8 @@ patterns = st.just(".") | st.lists(st.sampled_from(WORDS + WILD), min_size=1, ma
 folders = st.sampled_from([".", "a", "ab", "a/ab"])
 
 
-@pytest.fixture(scope="module", params=["by beginning", "by ending"])
-def either_way(request):
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param == "by ending":
-            patch.setattr(lookup, "_FEW", 1)
-            patch.setattr(lookup, "_LARGE_FOLDER", 1)
-        yield
-
-
 @given(listings, patterns, folders)
-def test_a_listing_selects_what_the_plain_way_does(either_way, listing, pattern, folder):
+def test_a_listing_selects_what_the_plain_way_does(listing, pattern, folder):
     prefix = paths.join(folder, "")
     inside = sorted(name.removeprefix(prefix) for name in listing if name.startswith(prefix) and name != prefix)
     index = lookup.Listing(listing)
@@ -36,7 +27,7 @@ def test_a_listing_selects_what_the_plain_way_does(either_way, listing, pattern,
 
 
 @given(st.sets(st.tuples(folders, patterns), max_size=12), names)
-def test_patterns_cover_what_the_plain_way_does(either_way, pairs, path):
+def test_patterns_cover_what_the_plain_way_does(pairs, path):
     expected = {
         (folder, pattern)
         for folder, pattern in pairs
@@ -56,27 +47,11 @@ def tree(tmp_path_factory):
 
 
 @given(pattern=patterns)
-def test_a_globber_finds_what_glob_does(either_way, tree, pattern):
+def test_a_globber_finds_what_glob_does(tree, pattern):
     globber, expected = lookup.Globber(), dict(paths.expand(tree, pattern)).keys()
-    for _ in range(2):
-        assert dict(paths.expand(tree, pattern, globber=globber)).keys() == expected
-
-
-def test_patterns_that_differ_only_in_their_endings_meet_few_names(tmp_path, monkeypatch):
-    own = {f"*_{number}.out": f"a_{number}.out" for number in range(200)}
-    for name in own.values():
-        (tmp_path / name).touch()
-    tries, match = [], fnmatch.fnmatchcase
-    monkeypatch.setattr(fnmatch, "fnmatchcase", lambda *given: tries.append(given) or match(*given))
-    listing, index, globber = (
-        lookup.Listing(own.values()),
-        lookup.Patterns((".", each) for each in own),
-        lookup.Globber(),
-    )
-    for pattern, name in own.items():
-        assert listing.select(pattern) == list(globber(str(tmp_path), pattern)) == [name]
-        assert list(index.covering(name)) == [(".", pattern)]
-    assert len(tries) < 20 * len(own)
+    with mock.patch.object(lookup, "_LARGE_FOLDER", 1):
+        for _ in range(2):
+            assert dict(paths.expand(tree, pattern, globber=globber)).keys() == expected
 
 
 def spec_writing(pattern):

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from dispatcher import paths
+from dispatcher.helpers import paths
 
 FILES = ["a.dat", "b.txt", ".hidden", "[a].dat", "d/a.dat", "d/.h/a.dat", "d/e/b.dat", "d/e/f/a.txt", "dd/-.dat"]
 PARTS = ["*", "**", "?", "d", "d*", "e", "*.dat", "[ab].*", "[!a]*", "[a-c].dat", ".*", "[a].dat", "a.dat"]

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dispatcher.errors import DispatcherError, FileError, TryLaterError
-from dispatcher.model import fingerprint
+from dispatcher.helpers.digests import fingerprint
 
 _READ_SIZE = 64 << 10
 _SYNC_FILE_RANGE_WRITE = 2

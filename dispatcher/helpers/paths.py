@@ -15,7 +15,6 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dispatcher.errors import ConfigError
-from dispatcher.model import RECORD_FOLDER
 
 _MAGIC = re.compile(r"[*?\[]")
 _PLAIN = re.compile(r"\w[\w.+-]*(?:/\w[\w.+-]*)*")  # Most paths, which are canonical as they are.
@@ -24,6 +23,7 @@ _LONGEST_PATH = 1024  # On any system, a shorter one can be looked up.
 _Trail = tuple[tuple[int, int], ...]  # The device and inode of the folders that a walk has come through.
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
+RECORD_FOLDER = ".dispatcher"
 FACADE_LOG = "dpdispatcher.log"
 
 
@@ -110,13 +110,6 @@ def head_of(pattern: str) -> str:
     """The text that everything matching the pattern begins with."""
     magic = _MAGIC.search(pattern)
     return "" if pattern == "." else pattern[: magic.start() if magic else None]
-
-
-def tail_of(pattern: str) -> str:
-    """The text after the last wildcard, if any. Each match ends with it, or lies in a folder that does."""
-    if not is_glob(pattern):
-        return ""
-    return pattern[max(map(pattern.rfind, "*?[]")) + 1 :].removeprefix("/")  # `**/a` also matches `a`.
 
 
 def select(pattern: str, names: Iterable[str]) -> list[str]:

@@ -8,9 +8,9 @@ import re
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from dispatcher import log
 from dispatcher.config.checking import UnknownTypeError, suggestion
 from dispatcher.errors import ConfigError
+from dispatcher.helpers import log
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

@@ -1,0 +1,1 @@
+"""Paths, files, digests and the log, for all to use."""
