@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dispatcher.config.loadable import File
-from dispatcher.engine.commands import control, logs, run, signals, steer
+from dispatcher.engine.commands import admission, control, logs, run, signals, steer
 from dispatcher.engine.files import superseded
 from dispatcher.engine.request import Request
 from dispatcher.errors import ConfigError
@@ -95,9 +95,9 @@ class JobRecord:
 
     def status(self, *, refresh: bool = False, details: bool = True, unlisted: bool = False) -> dict[str, Any]:
         """What `dispatcher status --json` prints. `refresh` asks the machine, and changes nothing."""
-        if refresh and self._state.run:
+        if refresh and self._state.open_runs:
             with control.attached(self._copy(), self.machine, lock=False) as driver:
-                run.refresh(driver)
+                admission.refresh(driver)
                 brief = summary.of(driver.state, details, unlisted)
         else:
             brief = (None if details else summary.load(self._record)) or summary.of(self._state, details, unlisted)
@@ -120,14 +120,14 @@ class JobRecord:
         """A task's job, host and folder. Without a live driver, the machine is asked first."""
         with control.attached(self._copy(), self.machine, lock=False) as driver:
             if driver.state.live and not self._record.driver.holder():
-                run.refresh(driver)
+                admission.refresh(driver)
             state, task = driver.state, Names(driver.state).task(_as_name(name))
-            result = results.result_of(task, results.shared_in(state), results.running_tasks(state))
+            result = results.result_of(state, task, results.shared_in(state), results.running_tasks(state))
             return {
                 "task": result.name,
                 "state": result.state,
                 "job_id": result.job_id,
-                "job": task.job.name if task.job else None,
+                "job": task.job,
                 "host": result.host,
                 "folder": steer.folder_of(driver, task),
             }
@@ -207,7 +207,7 @@ class JobRecord:
             notify.of_errors(self.work_dir, request.name),
             signals.leaving_politely(self.work_dir),
             progress.display() as display,
-            run.opened(request, display=display) as driver,
+            run.opened(request, display=display) as (driver, _),
         ):
             conclusion = run.carry_out(driver)
         wording.conclude(conclusion)
@@ -234,7 +234,7 @@ class JobRecord:
     def fetch_partial(self, name: File | int) -> Path:
         """Copy a task's outputs, checkpoints and logs as they are now to a folder of their own, and return it."""
         with control.attached(self._copy(), self.machine, lock=False) as driver:
-            run.refresh(driver)
+            admission.refresh(driver)
             return steer.copy_partial(driver, Names(driver.state).task(_as_name(name)))
 
     def fetch_files(self, name: File | int, files: Iterable[File] | File) -> list[Path]:

@@ -25,8 +25,8 @@ from dispatcher.machines.base import Machine
 from dispatcher.model import JobStatus, Presence
 from dispatcher.record import outline, results
 from dispatcher.record.results import Status
-from dispatcher.record.state import JobState, State, TaskState
-from dispatcher.record.values import Phase
+from dispatcher.record.rows import JobState, TaskState
+from dispatcher.record.state import State
 from dispatcher.resources import Resources
 from dispatcher.result import TaskResult
 from dispatcher.task import Task, as_list, patterns_of
@@ -147,7 +147,7 @@ class Submission:
             notify.of_errors(request.work_dir, request.name),
             signals.leaving_politely(request.work_dir),
             progress.display() as display,
-            run.opened(request, display=display) as driver,
+            run.opened(request, display=display) as (driver, _),
         ):
             try:
                 conclusion = run.carry_out(driver)
@@ -156,8 +156,6 @@ class Submission:
         if (added := len(self.belonging_tasks) - len(request.specs)) > 0:
             raise ConfigError(f"{log.count(added, 'task')} joined the submission while it ran: run it again for those")
         table = _table_of(driver.state)
-        driver.state.dissolve()  # Its memory is free for what `serialize` builds.
-        request.specs.clear()
         wording.conclude(conclusion)
         with in_bulk():
             return notebook.Shown(self.serialize(), table)
@@ -344,10 +342,9 @@ class Submission:
         """Show the record's state in `task_state` and `belonging_jobs`."""
         running = results.running_tasks(state)
         groups: dict[JobState | None, tuple[list[Task], list[TaskState]]] = defaultdict(lambda: ([], []))
-        collected, finished = Phase.COLLECTED, JobStatus.finished
         for task, recorded in zip(self.belonging_tasks, state.listed, strict=False):
-            task.task_state = finished if recorded.phase is collected else _job_status_of(recorded, running)
-            tasks, states = groups[recorded.job]
+            task.task_state = _job_status_of(state.job_of(recorded), recorded, running)
+            tasks, states = groups[state.job_of(recorded)]
             tasks.append(task)
             states.append(recorded)
         self.belonging_jobs = [self._view_of(job, tasks, states) for job, (tasks, states) in groups.items()]
@@ -358,8 +355,8 @@ class Submission:
             job._hash, job.job_id = recorded.job_hash, recorded.id or ""
         of_tasks = {task.task_state for task in tasks}
         job.job_state = next(each for each in _PRECEDENCE if each in of_tasks)
-        job.fail_count = max(task.rare.retries_spent for task in states)
-        if failures := [task.rare.failure for task in states if task.rare.failure]:
+        job.fail_count = max(task.retries_spent for task in states)
+        if failures := [task.failure for task in states if task.failure]:
             job.failure_reason, job._exit_code = failures[-1].cause.value, failures[0].code or 1
         elif any(task.is_done for task in states):
             job._exit_code = 0
@@ -369,11 +366,11 @@ class Submission:
 def _table_of(state: State) -> str:
     first = state.listed[: notebook.MOST_ROWS]
     shared = paths.shared_folders(task.spec.folder for task in first)
-    tasks = [results.result_of(task, shared) for task in first]
+    tasks = [results.result_of(state, task, shared) for task in first]
     return notebook.of_tasks(tasks, len(state.listed), wording.counts(results.counts_of(state)))
 
 
-def _job_status_of(task: TaskState, running: set[TaskState]) -> JobStatus:
-    if task.job and task.job.holds(task) and task.job.presence in (Presence.ENDED, Presence.GONE):
+def _job_status_of(job: JobState | None, task: TaskState, running: set[TaskState]) -> JobStatus:
+    if job and job.holds(task) and job.presence in (Presence.ENDED, Presence.GONE):
         return JobStatus.terminated
     return _JOB_STATUS[results.status_of(task, running)]

@@ -16,7 +16,7 @@ from dispatcher.engine.resume.rivals import describe
 from dispatcher.errors import ConfigError
 from dispatcher.loading import starters, submission_file
 from dispatcher.record.naming import Names, UnknownNameError
-from dispatcher.record.state import JobState, TaskState
+from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.values import Ending
 
 S = TypeVar("S", bound=Submission)
@@ -102,7 +102,7 @@ def _choice(record: JobRecord, found: TaskState | JobState) -> str:
 
 def _ask_for_secrets(record: JobRecord) -> None:
     state = record._state
-    if state.settings is None or (state.run is None and state.ending is Ending.COMPLETE):
+    if state.settings is None or (not state.open_runs and state.ending is Ending.COMPLETE):
         return
     config = state.settings.machine
     answers = {

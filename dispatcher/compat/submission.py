@@ -18,7 +18,7 @@ from dispatcher.config.defaults import FACADE
 from dispatcher.engine.commands import control, preview
 from dispatcher.engine.request import Options, Request
 from dispatcher.engine.resume import choose_record
-from dispatcher.engine.rules.backlog import deal
+from dispatcher.engine.rules.grouping import deal
 from dispatcher.helpers import log
 from dispatcher.model import Cause, Run
 from dispatcher.record import entries, outline
@@ -103,7 +103,7 @@ class Submission(dispatcher.Submission):
     def _reflect(self, state: State) -> None:
         super()._reflect(state)
         if group_of := getattr(self.machine, "_group_of", None):
-            group = group_of(self._run_named(state.run.id)) if state.run else None
+            group = next((group_of(self._run_named(run.id)) for run in state.open_runs.values()), None)
             for job in self.belonging_jobs:
                 job.job_id = job.job_id and f"{job.job_id}:job_group_id:{group or ''}"
         if state.ending is Ending.COMPLETE and not state.counts[Phase.PENDING]:
@@ -120,9 +120,8 @@ class Submission(dispatcher.Submission):
         """Also after cleaning: a caller that removes this path must not be given the root of all runs."""
         ran = [task for task in state.listed if task.job]
         if ran and isinstance(self.machine.context, OldContext):
-            latest = max(ran, key=lambda task: task.job.created if task.job else 0)
-            assert latest.job
-            self.machine.context.point_at(Run(latest.job.run, self._work_dir()), latest.tree)
+            latest = max(ran, key=lambda task: task.job_created)
+            self.machine.context.point_at(Run(latest.run, self._work_dir()), latest.tree)
 
     def _tasks_without_an_output(self, state: State) -> list[Task]:
         return [
@@ -235,12 +234,12 @@ class Submission(dispatcher.Submission):
             for record in self._records():
                 if not record.driver.holder():
                     control.cancel(record, machine)
-                elif record.state.run:
+                elif record.state.open_runs:
                     record.driver.send(Message.CANCEL)
                     with control.attached(record, machine, lock=False) as driver:
-                        driver.observer.look()
-                        driver.target.outage.wait_out(
-                            functools.partial(driver.target.cancel, record.state.live.values())
+                        driver.site.observer.look()
+                        driver.site.target.outage.wait_out(
+                            functools.partial(driver.site.target.cancel, record.state.live.values())
                         )
                 if len(record.state.listed) == len(self.belonging_tasks):
                     self._reflect(record.state)
@@ -265,7 +264,7 @@ class Submission(dispatcher.Submission):
             return []
         request = self._request(Options())
         sharing = choose_record.related(
-            outline.records_near(request.work_dir, request.reach), choose_record.Kin(request.specs)
+            outline.records_near(request.work_dir, request.reach_of(request.specs)), choose_record.Kin(request.specs)
         )
         return [each for each in sharing if each.state.settings]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path, PurePath
@@ -142,7 +142,7 @@ class Request:
     work_dir: Path
     machine: Backend
     resources: Resources
-    specs: list[TaskSpec]  # The scan fills in their inputs.
+    specs: list[TaskSpec]  # The tasks to admit first.
     forward_common: tuple[str, ...] = ()
     backward_common: tuple[str, ...] = ()
     success_file: str | None = None
@@ -161,9 +161,8 @@ class Request:
         """By profile: a digest of the settings that may change what a task computes."""
         return {name: _env_of(resources) for name, resources in self.all_resources.items()}
 
-    @property
-    def reach(self) -> Reach:
-        return Reach((spec.folder for spec in self.specs), self.backward_common)
+    def reach_of(self, specs: Iterable[TaskSpec]) -> Reach:
+        return Reach((spec.folder for spec in specs), self.backward_common)
 
     def wants_all_of(self, spec: TaskSpec) -> bool:
         """Whether all that a task makes in its folder comes home, as no output is declared."""

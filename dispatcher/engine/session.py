@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from dispatcher.engine.clock import Clock
 from dispatcher.engine.request import Request
@@ -16,9 +16,12 @@ from dispatcher.record import outline, results
 from dispatcher.record.lock import Message
 from dispatcher.record.record import Record
 from dispatcher.record.state import State
+from dispatcher.record.values import Ending, Settings
 
 if TYPE_CHECKING:
     import asyncio
+
+T = TypeVar("T")
 
 TICK = 0.5  # The longest that a waiting session goes without listening.
 
@@ -34,6 +37,28 @@ class AsyncCaller:
 async_caller: ContextVar[AsyncCaller | None] = ContextVar("async_caller", default=None)
 
 
+class Before(NamedTuple):
+    """How the session before this one left the record."""
+
+    ending: Ending | None
+    settings: Settings | None
+    forced: bool
+
+
+class until_next_admission(Generic[T]):
+    """A property that follows from the listed tasks, of a session or of an object that has one as `_session`."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, owner: Any, kind: type) -> T:
+        known = (owner if isinstance(owner, Session) else owner._session).derived
+        if (self, owner) not in known:
+            known[self, owner] = self._compute(owner)
+        value: T = known[self, owner]
+        return value
+
+
 class Session:
     def __init__(self, request: Request, record: Record, clock: Clock | None = None) -> None:
         self.request, self.record = request, record
@@ -42,6 +67,9 @@ class Session:
         self.clock.not_before(max((max(job.since, job.heard) for job in record.state.live.values()), default=0))
         self.now = self.clock.now
         self.caller = async_caller.get()
+        self.before = Before(record.state.ending, record.state.settings, record.state.forced)
+        self.admitted = 0  # How many of the listed tasks it has taken in.
+        self.derived: dict[object, Any] = {}  # See `until_next_admission`.
         self.cancelling = False
         self.wake = threading.Event()  # Set by other threads when they have something for the loop.
 
@@ -49,23 +77,25 @@ class Session:
     def state(self) -> State:
         return self.record.state
 
-    @functools.cached_property
+    @until_next_admission
     def shared_folders(self) -> set[str]:
-        """Only once the request's tasks have been taken in."""
         return paths.shared_folders(task.spec.folder for task in self.state.tasks.values())
 
     def neighbours(self) -> list[State]:
-        """Of the work dir's other records that may have files where the request's tasks write."""
-        near = outline.records_near(self.record.work_dir, self.request.reach, but=self.record.path)
-        return [record.state for record in near]
+        """Of the work dir's other records that may have files where the listed tasks write."""
+        reach = self.request.reach_of(task.spec for task in self.state.listed)
+        return [record.state for record in outline.records_near(self.record.work_dir, reach, but=self.record.path)]
 
-    @functools.cached_property
+    @until_next_admission
     def results_of_other_records(self) -> set[tuple[str, int]]:
         """Paths and times, such as those of an earlier stage."""
         found = set[tuple[str, int]]()
         for state in self.neighbours():
             found.update(state.common_files.items(), results.files_of(state.tasks.values()))
         return found
+
+    def note_admitted(self, count: int) -> None:
+        self.admitted, self.derived = self.admitted + count, {}
 
     def listen(self) -> bool:
         """Hear a cancel or an interrupt, and say whether the run is being cancelled."""

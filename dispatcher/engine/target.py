@@ -1,4 +1,4 @@
-"""A target: where a session's jobs go. It has the machine, its context, the run's folder there, and the back-off."""
+"""A target: where a site's jobs go. It has the machine, its context, the run's folder there, and the back-off."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dispatcher.engine.session import Session
 from dispatcher.errors import ChangeError
 from dispatcher.model import JobRef, Observation, Run
 from dispatcher.record import journal
-from dispatcher.record.state import JobState
+from dispatcher.record.rows import JobState, RunFolder, Stock
 from dispatcher.record.values import Home
 from dispatcher.script import layout
 
@@ -28,16 +28,24 @@ def run_prefix(home: Home) -> str:
 class Target:
     """Each method makes its calls once, and lets a passing fault through. `outage` decides when to call again."""
 
-    def __init__(self, machine: Backend, session: Session) -> None:
-        self.machine, self.context = machine, machine.context
+    def __init__(self, site: str, machine: Backend, session: Session) -> None:
+        self.site, self.machine, self.context = site, machine, machine.context
         self.outage = Outage(units.seconds(machine.outage_timeout), session)
         self._record = session.record
 
     @property
+    def folder(self) -> RunFolder | None:
+        """What the record knows of the run's folder there, if there is one."""
+        return self._record.state.open_runs.get(self.site)
+
+    @property
+    def stock(self) -> Stock:
+        return self._record.state.stock_at(self.site)
+
+    @property
     def run(self) -> Run:
-        folder = self._record.state.run
-        assert folder
-        return self.run_named(folder.id)
+        assert self.folder
+        return self.run_named(self.folder.id)
 
     def run_named(self, run_id: str) -> Run:
         return Run(run_id, self._record.work_dir, self._record.folder)

@@ -8,7 +8,8 @@ from dispatcher.config.checking import suggestion
 from dispatcher.errors import ConfigError
 from dispatcher.helpers import log
 from dispatcher.record import results
-from dispatcher.record.state import JobState, State, TaskState
+from dispatcher.record.rows import JobState, TaskState
+from dispatcher.record.state import State
 
 
 class UnknownNameError(ConfigError, LookupError):

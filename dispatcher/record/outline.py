@@ -30,16 +30,13 @@ class Outline(msgspec.Struct):
 
     @classmethod
     def of(cls, state: State, journal: tuple[int, int] = (0, 0)) -> Outline:
-        tasks = {*state.tasks.values(), *(task for job in state.jobs.values() for task in job.members)}
-        places = {task.spec.folder for task in tasks} | state.common_files.keys()
-        parts = [task.part for task in tasks if task.part]
-        for part in parts:
-            places.update(part.wrote, dict(part.files))
-        for files in {id(part.maybe): part.maybe for part in parts}.values():
-            places.update(dict(files))
-        if not tasks:
+        places = {task.spec.folder for task in state.versions if task.job or not task.is_dropped}
+        if not places:
             places = {"."}  # It could be anyone's.
-        return cls(journal, state.name, state.has_completed, state.known_runs, places, _above(places))
+        places.update(state.common_files, *map(dict, state.shared_parts))
+        for part in filter(None, (task.part for task in state.versions)):
+            places.update(part.wrote, dict(part.files))
+        return cls(journal, state.name, state.has_completed, set(state.runs), places, _above(places))
 
 
 class Reach:
@@ -82,11 +79,11 @@ def save(record: Record) -> None:
     """Unless it has one, or the journal has grown since it was read."""
     version = _version_of(record.path)
     if version[0] == record.size and not _saved(record.path):
-        sidecar.write(record.path, SUFFIX, [Outline.of(record.state, version)])
+        sidecar.write(record.path, SUFFIX, Outline.of(record.state, version))
 
 
 def _saved(path: Path) -> Outline | None:
-    outline = sidecar.read_first(path, SUFFIX, Outline)
+    outline = sidecar.read(path, SUFFIX, Outline)
     return outline if outline and outline.journal == _version_of(path) else None
 
 

@@ -11,11 +11,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from dispatcher.errors import RecordError
 from dispatcher.helpers import log
 from dispatcher.helpers.bulk import in_bulk
 from dispatcher.helpers.disk import disk_errors, sync_if_possible
-from dispatcher.record import entries, folders, format1, format2, snapshot
+from dispatcher.record import entries, events, folders, snapshot
+from dispatcher.record.converter import Converter
 from dispatcher.record.entries import Entry
 from dispatcher.record.journal import FORMAT, DamageError, Journal, RewrittenError
 from dispatcher.record.lock import DriverLock
@@ -38,7 +41,7 @@ class Record:
         self.driver = DriverLock(path, self.work_dir)
         self.damage: DamageError | None = None
         self.writable = False
-        self._journal = Journal(path)
+        self._journal, self._converter = Journal(path), _new_converter()
         self._size_at_snapshot = 0
         self._tasks_walked = 0  # By the sessions since the snapshot. Each goes through all that are listed.
         self._is_as_written = True  # The state is what the journal replays to.
@@ -72,12 +75,13 @@ class Record:
             with in_bulk():
                 if not self.state.changes and (state := snapshot.load(self._journal)):
                     self.state, self._size_at_snapshot = state, self.size
-                for entry in decode(self._journal, self._journal.read(), self.state):
+                for entry in decode(self._journal, self._journal.read(), self._converter):
                     self._apply(entry)
         except DamageError as error:
             self.damage = error
         except RewrittenError:
             self.state, self.damage, self._journal = State(), None, Journal(self.path)
+            self._converter = _new_converter()
             return self.catch_up()
         return self
 
@@ -141,11 +145,10 @@ class Record:
 
     def _upgrade(self) -> None:
         """Write the whole file anew in the current format, so that the release that began it refuses it by name."""
-        old, draft, state = Journal(self.path), Journal(self.path.with_suffix(".upgrade")), State()
+        old, draft = Journal(self.path), Journal(self.path.with_suffix(".upgrade"))
         with contextlib.closing(draft), in_bulk():
-            for entry in decode(old, old.read(), state):
+            for entry in decode(old, old.read()):
                 draft.append([entry.to_json()], durable=False)
-                entry.apply(state)
             draft.append([], durable=True)
         with disk_errors(self.path):
             os.replace(draft.path, self.path)
@@ -153,11 +156,15 @@ class Record:
         self.catch_up()
 
 
-def decode(journal: Journal, lines: Iterable[dict[str, Any]], state: State) -> Iterator[Entry]:
-    """A journal's lines as entries of the current format. `state` is what the lines before each have come to."""
+def decode(journal: Journal, lines: Iterable[dict[str, Any]], converter: Converter | None = None) -> Iterator[Entry]:
+    """A journal's lines as entries. Unless they are its first, give the converter that has had the earlier ones."""
+    converter = converter or _new_converter()
     for line in lines:
-        for entry in format1.translate(line, state) if journal.format == 1 else [entries.from_json(line)]:
-            yield from format2.translate(entry, state) if journal.format <= 2 else [entry]
+        yield from map(entries.from_json, converter.convert(line, journal.format))
+
+
+def _new_converter() -> Converter:
+    return Converter(lambda text: msgspec.to_builtins(events.parse(text)))
 
 
 def paths_in(work_dir: Path, known: folders.Folders | None = None) -> list[Path]:

@@ -11,7 +11,8 @@ from enum import Enum
 from dispatcher.helpers import paths
 from dispatcher.model import Cause, Presence
 from dispatcher.record.last_words import Words
-from dispatcher.record.state import JobState, State, TaskState
+from dispatcher.record.rows import JobState, TaskState
+from dispatcher.record.state import State
 from dispatcher.record.values import Phase
 from dispatcher.result import TaskResult
 
@@ -47,15 +48,17 @@ def name_of(task: TaskState, shared: Container[str]) -> str:
 
 
 def running_tasks(state: State) -> set[TaskState]:
-    return {task for job in state.live.values() for task in _running_in(job)}
+    return {task for job in state.live.values() for task in _running_in(state, job)}
 
 
-def _running_in(job: JobState) -> Iterable[TaskState]:
+def _running_in(state: State, job: JobState) -> Iterable[TaskState]:
     if job.presence is Presence.WAITING:
         return ()
     if not job.claimed:  # On a service that shows no events, the job's state is all there is.
-        return job.holding if job.presence is Presence.RUNNING else ()
-    return (task for task, attempt in job.held() if attempt and (attempt.end is None or job.replicated))
+        return state.held_by(job) if job.presence is Presence.RUNNING else ()
+    return (
+        task for task, attempt in state.attempts_held_by(job) if attempt and (attempt.end is None or job.replicated)
+    )
 
 
 def is_cancelled(task: TaskState) -> bool:
@@ -82,7 +85,7 @@ def counts_of(state: State) -> dict[str, int]:
     if counts[Status.FAILED]:
         counts[Status.CANCELLED] = sum(map(is_cancelled, state.listed))
         counts[Status.FAILED] -= counts[Status.CANCELLED]
-    for task in state.cancelled.values():
+    for task in state.cancelled:
         if task.is_listed and task not in running and _will_not_start(task):
             counts[_BY_PHASE[task.phase]] -= 1
             counts[Status.CANCELLED] += 1
@@ -94,8 +97,8 @@ def reasons_of(state: State) -> dict[str, int]:
     return dict(Counter(job.reason for job in state.live.values() if job.reason).most_common())
 
 
-def result_of(task: TaskState, shared: Container[str], running: Container[TaskState] = ()) -> TaskResult:
-    job, failure = task.job, task.failure
+def result_of(state: State, task: TaskState, shared: Container[str], running: Container[TaskState] = ()) -> TaskResult:
+    job, failure = state.job_of(task), task.failure
     exit_code = 0 if task.is_done else None
     notes, words = [], Words()
     if failure:
@@ -148,7 +151,7 @@ def files_written_over(state: State) -> dict[TaskState, set[str]]:
     found: dict[TaskState, set[str]] = defaultdict(set)
     latest: dict[str, int] = {}  # Modification times, by path.
     logged: set[str] = set()
-    for task in sorted(state.tasks.values(), key=lambda task: task.job.created if task.job else 0, reverse=True):
+    for task in sorted(state.tasks.values(), key=lambda task: task.job_created, reverse=True):
         for name, mtime in task.files:
             if latest.setdefault(paths.join(task.spec.folder, name), mtime) != mtime and not task.is_listed:
                 found[task].add(name)
@@ -165,14 +168,14 @@ def all_of(state: State, unlisted: bool = False) -> list[TaskResult]:
 
 def of_tasks(state: State, tasks: Iterable[TaskState]) -> list[TaskResult]:
     shared, running = shared_in(state), running_tasks(state)
-    return [result_of(task, shared, running) for task in tasks]
+    return [result_of(state, task, shared, running) for task in tasks]
 
 
 def failures_of(state: State) -> list[TaskResult]:
     if not state.counts[Phase.FAILED]:
         return []
     shared = shared_in(state)
-    return [result_of(task, shared) for task in state.listed if task.phase is Phase.FAILED]
+    return [result_of(state, task, shared) for task in state.listed if task.phase is Phase.FAILED]
 
 
 def kind_of_failure(result: TaskResult) -> str:

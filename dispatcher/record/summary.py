@@ -13,7 +13,8 @@ from dispatcher._version import __version__
 from dispatcher.record import results
 from dispatcher.record.journal import FORMAT
 from dispatcher.record.record import Record
-from dispatcher.record.state import JobState, State
+from dispatcher.record.rows import JobState
+from dispatcher.record.state import State
 from dispatcher.record.values import Stage
 from dispatcher.result import TaskResult
 
@@ -27,18 +28,18 @@ def of(state: State, details: bool = False, unlisted: bool = False) -> dict[str,
         "name": state.name,
         "state": state.ending.value if state.ending else "interrupted",
         "machine": state.settings.machine["batch_type"] if state.settings else None,
-        "remote": state.run and f"{state.run.address.partition(' ')[2]} ({state.run.id})",
+        "remote": ", ".join(f"{run.address.partition(' ')[2]} ({run.id})" for run in state.open_runs.values()) or None,
         "began": state.began,
         "leftovers": [
             {"location": lot.location, "files": lot.files, "size": lot.size, "until": lot.until}
-            for run, lot in state.lots.items()
-            if run not in state.to_clean
+            for run in state.runs.values()
+            if (lot := run.lot) and not run.is_to_clean
         ],
         "counts": results.counts_of(state),
         "unlisted_results": len(results.unlisted_results(state)),
         "reasons": results.reasons_of(state),
         "failures": _failures(state),
-        "jobs": [_job(each) for each in (state.jobs if details else state.live).values()],
+        "jobs": [_job(each, _tasks_in(state, each)) for each in (state.jobs if details else state.live).values()],
     }
     return {**summary, "tasks": [vars(task) for task in results.all_of(state, unlisted)]} if details else summary
 
@@ -81,7 +82,13 @@ def _example(result: TaskResult) -> str:
     return "\n".join([*results.notes_of(result), result.stderr or result.stdout]).strip()
 
 
-def _job(job: JobState) -> dict[str, Any]:
+def _tasks_in(state: State, job: JobState) -> int:
+    if not job.pool:
+        return len(job.members)
+    return len({*state.held_by(job), *(state.task_at(job, number) for number in job.attempts)})
+
+
+def _job(job: JobState, tasks: int) -> dict[str, Any]:
     state, reason, ended = job.presence.value, job.reason, job.closed
     if job.stage is Stage.CLOSED:
         state, reason = "ended", job.cause.value if job.cause else ""
@@ -92,7 +99,7 @@ def _job(job: JobState) -> dict[str, Any]:
         "id": job.id,
         "state": state,
         "reason": reason,
-        "tasks": len({*job.holding, *map(job.task_at, job.attempts)}) if job.pool else len(job.members),
+        "tasks": tasks,
         "host": job.host,
         "submitted": job.created,
         "began": job.began,

@@ -12,9 +12,13 @@ import msgspec
 from dispatcher.helpers import disk
 from dispatcher.model import Cause, Input
 from dispatcher.record.last_words import Words
-from dispatcher.script.layout import ScriptEnd
+from dispatcher.script.layout import ScriptEnd, TaskEnd
 
 Files = tuple[tuple[str, int], ...]  # Each with its name in the task's folder, and its modification time.
+
+
+def merged(earlier: Files, later: Files) -> Files:
+    return tuple(dict(earlier + later).items())
 
 
 class Phase(str, Enum):
@@ -92,6 +96,24 @@ class Home(NamedTuple):
 
     def is_same(self, other: Home) -> bool:
         return self.identity == other.identity or (self.host, self.path) == (other.host, other.path)
+
+
+class Attempt(NamedTuple):
+    """One start of a task, by its job's events."""
+
+    start: float
+    end: float | None = None
+    result: TaskEnd | None = None
+    code: int = 0
+    step: int = 0
+    detail: str = ""
+    output_count: int = 0  # Of its output files, if it has folders or wildcards among them.
+    saved: bool = False  # It changed the task's checkpoint files.
+    words: Words | None = None
+
+    @property
+    def has_run(self) -> bool:
+        return self.result is not TaskEnd.KEPT
 
 
 class Failure(NamedTuple):

@@ -21,30 +21,6 @@ NAME_SEPARATOR = "\x1f"  # In a `wrote` or an `unstored` event.
 _MARK = ".ok."
 
 
-class Event(str, Enum):
-    """The second word of a line in a job's events."""
-
-    BEGIN = "begin"
-    REPLICAS = "replicas"
-    TAKE = "take"
-    START = "start"
-    STEP = "step"
-    KEPT = "kept"
-    END = "end"
-    SAVED = "saved"
-    SAID = "said"
-    ALIVE = "alive"
-    WROTE = "wrote"
-    LACKS = "lacks"
-    APPEND = "append"
-    WHOLE = "whole"
-    UNSTORED = "unstored"
-    SICK = "sick"
-    WARN = "warn"
-    EXPIRED = "expired"
-    EXIT = "exit"
-
-
 class TaskEnd(str, Enum):
     """How an attempt ended."""
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from dispatcher.helpers.disk import disk_errors
 from dispatcher.record import results
-from dispatcher.record.attempts import Attempt
-from dispatcher.record.state import JobState, State, TaskState
-from dispatcher.record.values import Ending, Stage
+from dispatcher.record.rows import JobState, TaskState
+from dispatcher.record.state import State
+from dispatcher.record.values import Attempt, Ending, Stage
 from dispatcher.result import TaskResult
 from dispatcher.script.layout import TaskEnd
 from dispatcher.views import usage
@@ -41,7 +41,7 @@ def write(states: list[State], work_dir: Path, file: Path) -> None:
 def _run(state: State) -> dict[str, Any]:
     shared, failures = results.shared_in(state), results.failures_of(state)
     jobs = [job for job in state.jobs.values() if job.id]
-    ran = (job.task_at(number) for job in jobs for number in job.attempts)
+    ran = (state.task_at(job, number) for job in jobs for number in job.attempts)
     indices = {task: index for index, task in enumerate(dict.fromkeys([*state.listed, *ran]))}
     origin = min((job.created for job in jobs), default=state.began)
     latest = time.time() if state.ending in (None, Ending.LEFT) else state.ended
@@ -51,7 +51,7 @@ def _run(state: State) -> dict[str, Any]:
         "counts": results.counts_of(state),
         "listed": len(state.listed),
         "names": [results.name_of(task, shared) + ("" if task.is_listed else " (earlier)") for task in indices],
-        "jobs": [[*_job(job, indices, origin, latest), job.allocation.slots or 1] for job in jobs],
+        "jobs": [[*_job(state, job, indices, origin, latest), job.allocation.slots or 1] for job in jobs],
         "name": state.name,
         "usage": usage.of(state),
         "failed": len(failures),
@@ -64,7 +64,7 @@ def _failure(result: TaskResult) -> list[Any]:
     return [result.name, results.failure_in_words(result), result.attempts, result.job_id, words]
 
 
-def _job(job: JobState, indices: dict[TaskState, int], origin: float, latest: float) -> list[Any]:
+def _job(state: State, job: JobState, indices: dict[TaskState, int], origin: float, latest: float) -> list[Any]:
     """[id, host, submitted, began, ended, [[task, start, end, bar], ...]] in seconds from the origin."""
     submitted = job.created - origin
     # The node's clock may be behind the driver's, but a job cannot begin before it is submitted.
@@ -74,7 +74,7 @@ def _job(job: JobState, indices: dict[TaskState, int], origin: float, latest: fl
     ended = max(ended, began or submitted)
     bars = []
     for number, attempt in sorted(job.attempts.items(), key=lambda item: item[1].start):
-        task = job.task_at(number)
+        task = state.task_at(job, number)
         if attempt.result is not TaskEnd.KEPT:
             end = attempt.end - node_origin if attempt.end else ended
             bars.append([indices[task], round(attempt.start - node_origin, 3), round(end, 3), _bar(attempt, job)])

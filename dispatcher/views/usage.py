@@ -10,9 +10,9 @@ from typing import Any
 
 from dispatcher.config import units
 from dispatcher.model import Presence
-from dispatcher.record.attempts import Attempt
-from dispatcher.record.state import JobState, State, TaskState
-from dispatcher.record.values import Phase
+from dispatcher.record.rows import JobState, TaskState
+from dispatcher.record.state import State
+from dispatcher.record.values import Attempt, Phase
 from dispatcher.script.layout import TaskEnd
 
 USES = ("useful", "failed", "superseded")
@@ -64,14 +64,14 @@ def _spells(job: JobState, now: float) -> list[tuple[float, float]]:
 
 def _attempts(state: State, job: JobState, spells: list[tuple[float, float]]) -> Iterator[tuple[TaskState, str, float]]:
     if job.began is None:
-        for task in job.members if spells else ():
-            use = "useful" if task.job is job and task.phase is not Phase.FAILED else "failed"
+        for task in state.members(job) if spells else ():
+            use = "useful" if task.job == job.name and task.phase is not Phase.FAILED else "failed"
             seconds = (spells[0][1] - spells[0][0]) * max(1, job.allocation.slots) / len(job.members)
             yield task, "superseded" if _is_replaced(state, task) else use, seconds
         return
     for number, attempt in (*job.earlier_attempts, *job.attempts.items()):
         end = attempt.end or next((end for _, end in spells if end >= attempt.start), attempt.start)
-        task = job.task_at(number)
+        task = state.task_at(job, number)
         yield task, _use_of(state, job, task, attempt), max(0, end - attempt.start)
 
 

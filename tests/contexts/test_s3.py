@@ -359,7 +359,7 @@ def test_the_success_file_is_in_the_store_and_cleaning_takes_only_the_runs_keys(
     tasks, more = aws.tasks(1, aws.gate()), {"success_file": "_SUCCESS"}
     aws.run(tasks, submission=more, exit_on_submit=True)
     assert "runs/_SUCCESS" not in s3.objects(aws.bucket)
-    others = {"elsewhere", "runs/notes", f"runs/{aws.state.run.id}.bak/manifest.json"}
+    others = {"elsewhere", "runs/notes", f"runs/{aws.run_id}.bak/manifest.json"}
     for key in others:
         s3.client().put_object(Bucket=aws.bucket, Key=key, Body=b"")
     aws.open()
@@ -370,7 +370,7 @@ def test_the_success_file_is_in_the_store_and_cleaning_takes_only_the_runs_keys(
 
 def test_a_job_that_is_stopped_after_its_run_was_cleaned_stores_nothing(aws):
     aws.run(aws.tasks(1, aws.gate()), exit_on_submit=True)
-    run = Run(aws.state.run.id, aws.work)
+    run = Run(aws.run_id, aws.work)
     context = aws.load_machine().context
     until(lambda: any(b" start " in text for text in context.read(run, dict.fromkeys(events(aws), 0)).values()))
     context.remove(run)

@@ -251,9 +251,9 @@ def test_round_trips_do_not_grow_with_the_jobs(ssh, relay, round_trips):
             contextlib.closing(ssh.load_machine()) as machine,
             control.attached(*records_in(ssh.work), machine, lock=False) as driver,
         ):
-            driver.observer.look()
+            driver.site.observer.look()
             round_trips.clear()
-            driver.observer.look()
+            driver.site.observer.look()
             assert ["squeue" in script for script in round_trips] == [True, False]
             assert {attempt.reason for attempt in driver.state.live.values()} == {"PENDING (JobHeldUser)"}
     finally:

@@ -50,7 +50,7 @@ def test_progress_is_known_of_a_job_that_is_killed_outright(lab):
     tasks, machine = [counting(lab, 2, lab.gate())], {**NO_RETRY, "filesystem_grace": 1}
     lab.run(tasks, None, machine, exit_on_submit=True)
     until(lambda: any(" saved 0 1" in each.read_text() for each in lab.remote.glob("*/events/d*")))
-    kill_job(lab.state.listed[0].job.id)
+    kill_job(lab.record.tasks()[0].job_id)
     lab.run(tasks, None, machine)
     assert lab.read("t/out") == "a2\n"
 
@@ -76,7 +76,7 @@ def test_a_cancelled_task_goes_on_from_its_checkpoint(lab, how):
     lab.record.cancel()
     assert lab.read("t/state") == "1\n"
     if how == "purge":
-        shutil.rmtree(lab.remote / lab.state.run.id)
+        shutil.rmtree(lab.remote / lab.run_id)
     elif how == "purge of the file":
         next(lab.remote.glob("*/work.*/t/state")).unlink()
     lab.run(tasks, machine={"remote_root": str(lab.shared)} if how == "another machine" else None)
@@ -213,7 +213,7 @@ def test_a_host_that_vanishes_has_stored_it_on_the_way(lab):
     with aws.configure(lab, "AWSBatch", "S3"):
         tasks = [counting(lab, 2, lab.gate())]
         lab.run(tasks, None, NO_RETRY, exit_on_submit=True)
-        context, run = lab.load_machine().context, Run(lab.state.run.id, lab.work)
+        context, run = lab.load_machine().context, Run(lab.run_id, lab.work)
         until(lambda: any(name.endswith(".checkpoint.tar") for name in context.names(run, "results")))
         lab.batch.end(lab.batch.running()[0], "Host EC2 (instance i-1) terminated.")
         lab.run(tasks, None, NO_RETRY)

@@ -44,7 +44,7 @@ def bare(lab):
 
 
 def refs(lab, known=True):
-    run = Run(lab.state.run.id, lab.work)
+    run = Run(lab.run_id, lab.work)
     return [
         JobRef(run, each.name, each.launch, each.element, each.size, each.scope, each.id if known else None)
         for each in lab.state.jobs.values()

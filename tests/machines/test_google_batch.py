@@ -265,7 +265,7 @@ def test_a_preemption_costs_no_retry_and_repeats_no_finished_step(lab, batch):
     lab.run(tasks, **settings, exit_on_submit=True)
     lab.wait_for("t0", "t1")
     job = only(batch)
-    (index,) = [i for i, each in enumerate(lab.state.jobs.values()) if each.members[0].index == 0]
+    (index,) = [i for i, each in enumerate(lab.state.jobs.values()) if each.members[0] == lab.state.order[0]]
     batch.end(job, index, PREEMPTED)
     until(lambda: job.tasks[index].state == "FAILED")
     lab.open()

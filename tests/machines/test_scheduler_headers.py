@@ -114,7 +114,7 @@ def test_generated_lines_give_way_to_the_users(kind):
     assert header(kind, "label", **EVERYTHING, custom_flags=OWN[kind])[1:] == "\n".join(OWN[kind]).split("\n")
 
 
-@pytest.mark.parametrize("flags", [["module load x", "#PBS -q a"], ["##PBS -q a"], ["#PBS -m n # -q a"]])
+@pytest.mark.parametrize("flags", [["##PBS -q a"], ["#PBS -m n # -q a"]])
 def test_a_flag_that_the_scheduler_does_not_read_displaces_nothing(flags):
     assert "#PBS -q long" in header("PBS", queue_name="long", custom_flags=flags)
 

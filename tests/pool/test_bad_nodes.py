@@ -6,7 +6,8 @@ from dispatcher import Resources, TasksFailedError
 from dispatcher.engine.request import resources_for
 from dispatcher.engine.rules import pools
 from dispatcher.model import Launch, Run
-from dispatcher.record.state import JobState, Pool
+from dispatcher.record.rows import JobState
+from dispatcher.record.state import Pool
 from dispatcher.record.values import Raised
 
 POOL = {"pool": True, "group_size": None, "max_jobs": 2}

@@ -82,7 +82,7 @@ def test_a_kind_whose_queue_is_full_blocks_no_other(slurm):
 def test_a_profile_with_its_own_max_jobs_is_counted_apart(lab):
     own = [Task(f"{lab.note(f'o{i}')}; {lab.gate()}", f"o{i}", resources={"max_jobs": 2}) for i in range(4)]
     lab.run([*own, *lab.tasks(3, lab.gate())], {"max_jobs": 1}, exit_on_submit=True)
-    assert sorted(job.members[0].spec.folder for job in lab.state.live.values()) == ["o0", "o1", "t0"]
+    assert sorted(lab.state.task_at(job, 0).spec.folder for job in lab.state.live.values()) == ["o0", "o1", "t0"]
 
 
 @pytest.mark.parametrize(

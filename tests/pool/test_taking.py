@@ -28,7 +28,7 @@ def held_at_t0(lab, count=6):
 
 
 def run_folder(lab):
-    return lab.remote / lab.state.run.id
+    return lab.remote / lab.run_id
 
 
 def test_without_the_key_there_is_no_pool(lab):
@@ -62,7 +62,7 @@ def test_every_view_shows_where_a_task_ran(lab):
     lab.wait_for(*once(3))
     until(lambda: lab.finished() == 2)
     home, taker = lab.state.jobs.values()
-    assert [task.spec.folder for task in home.members] == ["t0", "t2"]
+    assert [task.spec.folder for task in lab.state.members(home)] == ["t0", "t2"]
     planned = json.loads(lab.cli("plan", file, "--json").stdout)["tasks"]
     assert [task["job_id"] for task in planned] == [home.id, taker.id, taker.id]
     assert f"t2 (job {taker.id}, {os.uname().nodename})" in lab.cli("plan", file, "--all").stdout
@@ -106,7 +106,7 @@ def test_only_the_running_task_of_a_killed_job_runs_again(lab):
     tasks[1] = lab.task("t1", lab.gate("second"))
     lab.run(tasks, POOL, QUICK, exit_on_submit=True)
     lab.wait_for("t0", "t1")
-    kill_job(lab.state.listed[0].job.id)
+    kill_job(lab.record.tasks()[0].job_id)
     lab.open("second")
     lab.wait_for(*once(8))  # With no driver, the other job goes through the dead one's list, and leaves t0 alone.
     assert lab.ran() == once(8)

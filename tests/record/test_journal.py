@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from dispatcher import model
 from dispatcher.engine.resume import hashes
 from dispatcher.model import Input, TaskSpec
-from dispatcher.record import entries, journal, values
+from dispatcher.record import entries, journal, last_words, values
 from dispatcher.record.record import Record
 from dispatcher.script import layout
 
@@ -78,11 +78,14 @@ def test_a_name_that_is_not_utf_8_survives_the_record(tmp_path):
 
 def vocabulary():
     """The names that a record may hold, most of which a sample run does not show."""
-    names = {kind.__name__: [each.value for each in kind] for kind in (layout.Event, layout.TaskEnd, layout.ScriptEnd)}
+    names = {kind.__name__: [each.value for each in kind] for kind in (layout.TaskEnd, layout.ScriptEnd)}
     for name, schema in msgspec.json.schema(entries.AnyEntry)["$defs"].items():
         names[name] = schema.get("enum") or list(schema.get("properties", ())) or fields_of(name)
     return dict(sorted(names.items()))
 
 
 def fields_of(name):
-    return list(next(vars(module)[name] for module in (entries, values, model) if name in vars(module))._fields)
+    modules = {module.__name__: module for module in (entries, entries.events, values, model, last_words)}
+    home, _, name = name.rpartition(".")
+    kind = next(vars(each)[name] for each in modules.values() if name in vars(each) and home in ("", each.__name__))
+    return list(getattr(kind, "_fields", None) or kind.__struct_fields__)

@@ -1,16 +1,15 @@
+import msgspec
 import pytest
 
 from dispatcher import Task, TasksFailedError
-from dispatcher.record import columns, entries, snapshot
-from dispatcher.record.attempts import Attempt
+from dispatcher.record import entries, sidecar, snapshot
 from dispatcher.record.record import Record
 from tests.support.states import always_snapshots, check_snapshots
 
 
 @pytest.fixture
-def path(lab, monkeypatch):
+def path(lab):
     """A record with failures, parts, checkpoints and an old version, and a snapshot of all of it."""
-    monkeypatch.setattr(columns, "_PIECE", 2)
     saving = Task("echo 1 >state; echo bad >&2; exit 3", "saving", checkpoint_files=["state"], params={"T": 1.5})
     tasks = [lab.task("a", "mkdir -p ../all; touch ../all/a"), lab.task("b"), saving]
     for content in ("one", "two"):
@@ -74,10 +73,9 @@ def test_a_value_that_only_the_journal_can_hold_does_not_fail_the_run(lab):
 
 
 def test_a_snapshot_counts_for_nothing_in_a_build_with_other_fields(path, monkeypatch):
-    fields, fields_of = columns.fields_of(Attempt), columns.fields_of
-    renamed = {name.replace("code", "signal"): hint for name, hint in fields.items()}
-    monkeypatch.setattr(columns, "fields_of", lambda kind: renamed if kind is Attempt else fields_of(kind))
-    monkeypatch.setattr(snapshot, "_shape", snapshot._shape.__wrapped__)
+    schema = msgspec.json.schema
+    monkeypatch.setattr(msgspec.json, "schema", lambda kind: str(schema(kind)).replace("'code'", "'signal'"))
+    monkeypatch.setattr(sidecar, "_shape_of", sidecar._shape_of.__wrapped__)
     assert replayed(path, monkeypatch)[1] == path.read_bytes().count(b"\n")
 
 

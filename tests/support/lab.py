@@ -130,6 +130,11 @@ class Lab:
         (record,) = records_in(self.work)
         return record.state
 
+    @property
+    def run_id(self):
+        (run,) = self.state.open_runs.values()
+        return run.id
+
     def finished(self):
         """How many tasks have succeeded, by the machine's word."""
         record = self.record
@@ -149,8 +154,8 @@ class Lab:
         (record,) = records_in(self.work)
         machine = self.load_machine()
         with contextlib.closing(machine), attached(record, machine, lock=False) as driver:
-            refs = driver.target.refs(list(record.state.jobs.values()))
-            seen = driver.target.outage.wait_out(lambda: machine.query(refs)) if refs else {}
+            refs = driver.site.target.refs(list(record.state.jobs.values()))
+            seen = driver.site.target.outage.wait_out(lambda: machine.query(refs)) if refs else {}
         return [name for name, each in seen.items() if each.presence.value != "ended"]
 
     def close(self):

@@ -1,11 +1,13 @@
 """Comparing a record's state by way of its snapshot with what its journal alone replays to."""
 
-import dataclasses
 from unittest import mock
+
+import msgspec
 
 from dispatcher.record import snapshot
 from dispatcher.record.record import Record, paths_in
-from dispatcher.record.state import JobState, Pool, TaskState
+from dispatcher.record.rows import JobState, RunFolder, TaskState
+from dispatcher.record.state import Pool, State
 
 
 def always_snapshots():
@@ -13,33 +15,27 @@ def always_snapshots():
 
 
 def check_snapshots(work_dir):
+    """And the indexes that replay has kept up with those that are built from the rows."""
     for path in paths_in(work_dir):
         quick = Record(path).catch_up().state
         with mock.patch.object(snapshot, "load", lambda journal: None):
-            assert described(quick) == described(Record(path).catch_up().state)
+            replayed = Record(path).catch_up().state
+        assert rows_of(quick) == rows_of(replayed)
+        assert indexes_of(quick) == indexes_of(replayed) == indexes_of(State(**msgspec.structs.asdict(replayed)))
 
 
-def described(state):
-    """As plain values. What may be referred to from several places is described once, and then by its number."""
-    numbers, waiting = {}, []
+def rows_of(state):
+    return msgspec.to_builtins(state, order="sorted")
 
+
+def indexes_of(state):
     def plain(value):
-        if isinstance(value, (TaskState, JobState, Pool)):
-            if value not in numbers:
-                numbers[value] = len(numbers)
-                waiting.append(value)
-            return type(value), numbers[value]
-        if dataclasses.is_dataclass(value):
-            return fields(value)
+        if isinstance(value, (TaskState, JobState, RunFolder)):
+            return value.name if isinstance(value, JobState) else value.id
+        if isinstance(value, Pool):
+            return [plain(each) for each in (value.jobs, value.seats, value.open, value.running)]
         if isinstance(value, dict):
-            return [(plain(key), plain(each)) for key, each in value.items()]
-        if isinstance(value, set):
-            return sorted(map(plain, value))
-        return (type(value), [*map(plain, value)]) if isinstance(value, (list, tuple)) else value
+            return {plain(key): plain(each) for key, each in value.items() if each not in (0, {})}
+        return [*map(plain, value)] if isinstance(value, list) else value
 
-    def fields(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-
-    state.ungrouped = dict(sorted(state.ungrouped.items()))
-    state.counts, state.job_numbers = (dict(sorted((+each).items())) for each in (state.counts, state.job_numbers))
-    return [fields(state), *(fields(each) for each in waiting)]
+    return {name: plain(index) for name, index in vars(state).items()}

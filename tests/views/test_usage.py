@@ -11,6 +11,7 @@ from dispatcher import Task
 from dispatcher.engine.rules import time_left
 from dispatcher.model import Needs, Presence, Seat, TaskSpec
 from dispatcher.record import entries
+from dispatcher.record.events import parse
 from dispatcher.record.state import State
 from dispatcher.record.values import Allocation, Phase, Raised
 from dispatcher.views import usage
@@ -21,6 +22,7 @@ HOUR = 3600
 class Story:
     def __init__(self, *needs):
         self.state = State()
+        self.tell(entries.RunOpened("r", "here", ready=True))
         self.tell(entries.TreeAdded("t", ()))
         self.tell(entries.TasksAdded([self.row(f"t.{i}", "", each) for i, each in enumerate(needs)]))
         self.tell(entries.Listed(list(self.state.tasks)))
@@ -35,7 +37,7 @@ class Story:
         name = f"r-h-{len(self.state.jobs)}"
         self.tell(entries.Intended(0, "r", "", "", Raised(), False, {name: uids}, 0, (), allocation, seat))
         self.tell(entries.Seen(0, [entries.Sighting(name, name, Presence.WAITING)]))
-        self.tell(entries.Events(0, {name: (0, "".join(f"{hours * HOUR} {text}\n" for hours, text in events))}))
+        self.tell(entries.Events(0, {name: (0, parse("".join(f"{hours * HOUR} {text}\n" for hours, text in events)))}))
         return name
 
     def close(self, name, *uids, peak=None):

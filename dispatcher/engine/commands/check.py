@@ -142,11 +142,11 @@ def _run_a_job(request: Request, folder: str, wait: str | float) -> str:
         copy_it = 'read -r word <in && echo "$word" >out'
         spec = spec._replace(steps=(copy_it,), forward=("in",), outputs=("out",), outlog="log", errlog="err")
     request = dataclasses.replace(request, specs=[spec], options=Options(check_interval=2))
-    with log.muted(), run.opened(request) as driver:
+    with log.muted(), run.opened(request) as (driver, _):
         run.carry_out(driver)
     if failures := results.failures_of(driver.state):
         raise RemoteError(_why_it_failed(failures[0], wait))
-    job = driver.state.listed[0].job
+    job = driver.state.job_of(driver.state.listed[0])
     if job is None or driver.state.ending is not Ending.COMPLETE:
         raise RemoteError("the job was cancelled")
     if job.warnings:

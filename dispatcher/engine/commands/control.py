@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from dispatcher.engine.backend import Backend
-from dispatcher.engine.commands import finish, run
+from dispatcher.engine.commands import admission, finish, run
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.engine.request import Callback, Request
 from dispatcher.engine.resume import recovery
@@ -36,11 +36,11 @@ def attached(
         recovery.check_home(record)
         request = Request.from_record(record, machine, on_task_done=on_task_done)
         driver = stack.enter_context(run.driving(Session(request, record)))
-        outage = driver.target.outage
+        outage = driver.site.target.outage
         outage.patience = min(outage.patience, PATIENCE)
-        if record.state.run and not recovery.is_within_sight(record, driver.target):
-            raise ConfigError(f"the run is on {record.state.run.address}, not on {request.machine.address}")
-        recovery.take_new_name(record, driver.target)
+        if (folder := driver.site.target.folder) and not recovery.is_within_sight(driver.site.target):
+            raise ConfigError(f"the run is on {folder.address}, not on {request.machine.address}")
+        recovery.take_new_name(record, driver.site.target)
         yield driver
 
 
@@ -57,15 +57,15 @@ def cancel(record: Record, machine: Backend | None) -> int:
     with attached(record, machine, lock=True) as driver:
         state = record.state
         jobs = jobs or len(state.live)  # Only now: attaching finds out that a copy of a work dir has none of its own.
-        if state.run and (state.live or state.ending not in (Ending.COMPLETE, Ending.CANCELLED)):
-            run.refresh(driver)
+        if driver.site.target.folder and (state.live or state.ending not in (Ending.COMPLETE, Ending.CANCELLED)):
+            admission.refresh(driver)
             driver.session.cancelling = True
             driver.run()
             finish.fetch_checkpoints(driver)
             finish.make_durable(driver.session)
             record.add(entries.Ended(driver.session.now(), Ending.CANCELLED))
-        if state.run:
-            driver.closer.cancel_strays()
+        if driver.site.target.folder:
+            driver.site.closer.cancel_strays()
     return jobs
 
 
@@ -82,7 +82,7 @@ def _cancel_through_driver(record: Record, machine: Backend | None) -> int:
 def cancel_recorded_jobs(record: Record, machine: Backend | None) -> None:
     """Tell the scheduler, beside a driver that holds the record and cannot act just now."""
     with attached(record, machine, lock=False) as driver:
-        driver.target.cancel(record.state.live.values())
+        driver.site.target.cancel(record.state.live.values())
 
 
 def fetch(record: Record, machine: Backend | None) -> int:
@@ -93,13 +93,13 @@ def fetch(record: Record, machine: Backend | None) -> int:
     if lock.holder():
         lock.send(Message.REFRESH)
         wait_for_driver(record, lambda: not lock.has(Message.REFRESH) or not lock.holder())
-        due = {uid for uid, task in record.catch_up().state.finished.items() if task.is_listed}
-        while lock.holder() and not due.isdisjoint(record.catch_up().state.finished):
+        due = {task.uid for task in record.catch_up().state.finished if task.is_listed}
+        while lock.holder() and any(task.uid in due for task in record.catch_up().state.finished):
             time.sleep(_LOOK_PAUSE)
     with contextlib.suppress(BusyError), attached(record, machine, lock=True) as driver:
-        run.refresh(driver)
+        admission.refresh(driver)
         driver.fetch_results()
-        driver.transfers.fetch_checkpoints()
+        driver.site.transfers.fetch_checkpoints()
         finish.make_durable(driver.session)
     return record.state.counts[Phase.COLLECTED] - before
 
@@ -114,14 +114,14 @@ def clean(record: Record, machine: Backend | None, force: bool, keep_leftovers: 
     if force and record.driver.holder():
         cancel(record, machine)
     with attached(record, machine, lock=True) as driver:
-        run.refresh(driver)
+        admission.refresh(driver)
         if not force and (at_stake := _at_stake(driver)):
             raise RecordError(f"not cleaning: {'; '.join(at_stake)}. --force cleans all the same")
-        driver.target.outage.wait_out(lambda: driver.target.cancel(record.state.live.values()))
-        if record.state.run:
-            driver.closer.cancel_strays()
+        driver.site.target.outage.wait_out(lambda: driver.site.target.cancel(record.state.live.values()))
+        if driver.site.target.folder:
+            driver.site.closer.cancel_strays()
         finish.make_durable(driver.session)
-        if not driver.cleaner.clean(keep_leftovers):
+        if not driver.site.cleaner.clean(keep_leftovers):
             raise RecordError("the remote files were not all removed")
 
 
@@ -130,10 +130,10 @@ def _at_stake(driver: Driver) -> list[str]:
     if state.live:
         found.append(f"{log.count(len(state.live), 'job')} may be alive (dispatcher cancel)")
     if state.finished:
-        all_listed = all(task.is_listed for task in state.finished.values())
+        all_listed = all(task.is_listed for task in state.finished)
         how = "dispatcher fetch" if all_listed else "list all the tasks and run it again"
         found.append(f"{log.count(len(state.finished), 'result')} not home yet ({how})")
-    if saved := driver.transfers.only_remote_checkpoints():
+    if saved := driver.site.transfers.only_remote_checkpoints():
         names = log.some([task.spec.name or task.spec.folder for task in saved])
         found.append(f"the only copy of the checkpoint of {names} is remote (dispatcher fetch, once its job has ended)")
     may_be_due = state.common_due and driver.session.request.backward_common and state.ending is not Ending.FAILED

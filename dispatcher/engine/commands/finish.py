@@ -12,7 +12,8 @@ from dispatcher.errors import CancelledError, MissingFileError, RemoteError
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.disk import disk_errors, sync_files
 from dispatcher.record import entries, results
-from dispatcher.record.state import State, TaskState
+from dispatcher.record.rows import TaskState
+from dispatcher.record.state import State
 from dispatcher.record.values import Cleaning, Ending, Phase
 from dispatcher.result import TaskResult
 
@@ -38,24 +39,26 @@ class Conclusion:
 
 def finish(driver: Driver, ending: Ending) -> Conclusion:
     session, state, request = driver.session, driver.state, driver.session.request
-    if ending is not Ending.LEFT and state.run:
-        driver.closer.cancel_strays()
+    if ending is not Ending.LEFT and driver.site.target.folder:
+        driver.site.closer.cancel_strays()
         fetch_checkpoints(driver)
     make_durable(session)
     allow_failure = request.resources.strategy["allow_failure"]
     if ending is Ending.FAILED and allow_failure and not any(map(results.is_cancelled, state.listed)):
         ending = Ending.COMPLETE
-    if ending is not Ending.LEFT and state.run:
-        driver.holding.after_the_run(is_complete=state.counts[Phase.COLLECTED] == len(state.listed))
+    if ending is not Ending.LEFT and driver.site.target.folder:
+        driver.site.holding.after_the_run(is_complete=state.counts[Phase.COLLECTED] == len(state.listed))
         _warn_of_unstored_files(state)
     if ending is Ending.COMPLETE:
-        _complete(driver, driver.common_outputs.lacking or paths.absent(str(request.work_dir), request.backward_common))
+        _complete(
+            driver, driver.site.common_outputs.lacking or paths.absent(str(request.work_dir), request.backward_common)
+        )
     session.record.add(entries.Ended(session.now(), ending))
     return _conclusion(driver, ending)
 
 
 def _warn_of_unstored_files(state: State) -> None:
-    found = [each for job in state.jobs.values() if state.run and job.run == state.run.id for each in job.unstored]
+    found = [each for job in state.jobs.values() if state.is_open(job.run) for each in job.unstored]
     if files := sum(each.files for each in found):
         names = [name for each in found for name in each.names]
         more = f" and {files - MOST_NAMED:,} more" if files > MOST_NAMED else ""
@@ -68,7 +71,7 @@ def _warn_of_unstored_files(state: State) -> None:
 def fetch_checkpoints(driver: Driver) -> None:
     """The session is ending anyway, and `clean` will not remove what has not come."""
     try:
-        driver.transfers.fetch_checkpoints()
+        driver.site.transfers.fetch_checkpoints()
     except (RemoteError, CancelledError) as error:
         log.warn(f"checkpoints did not come home; use `dispatcher fetch`: {error}")
 
@@ -92,10 +95,10 @@ def _conclusion(driver: Driver, ending: Ending) -> Conclusion:
         abandoned=state.counts[Phase.ABANDONED],
         failures=results.failures_of(state),
         live_jobs=len(state.live),
-        failed_on_trial=len(retries.tasks_on_trial(state, driver.policy)),
-        polling=driver.policy.polling,
+        failed_on_trial=len(retries.tasks_on_trial(state, driver.site.policy)),
+        polling=driver.site.policy.polling,
         name=state.name,
-        held_back=sum(task.is_listed for task in state.cancelled.values()),
+        held_back=sum(task.is_listed for task in state.cancelled),
     )
 
 
@@ -103,7 +106,7 @@ def _complete(driver: Driver, lacking: list[str]) -> None:
     session, state = driver.session, driver.state
     if state.counts[Phase.ABANDONED]:
         abandoned = {task: task.files for task in state.listed if task.phase is Phase.ABANDONED}
-        driver.transfers.downloader.stale_files.after_download(abandoned, succeeded=False)
+        driver.site.transfers.downloader.stale_files.after_download(abandoned, succeeded=False)
     is_whole = state.counts[Phase.COLLECTED] == len(state.listed)
     if is_whole and lacking and session.request.allows_absent_outputs:
         log.warn(f"every task succeeded, but backward_common_files {log.some(lacking)} is not there")
@@ -113,38 +116,36 @@ def _complete(driver: Driver, lacking: list[str]) -> None:
             f"every task succeeded, but backward_common_files {log.some(lacking)} is not there. "
             "The tasks' results are home, and any remote files are kept"
         )
-    if edited := driver.holding.edited_since_hashed():
+    if edited := driver.site.holding.edited_since_hashed():
         log.warn(f"{log.some(edited)} changed during the run, so results are of the earlier content: run it again")
     if is_whole:
         set_success_file(driver, present=True)
-    cleaning = session.request.options.clean
-    if state.run and state.run.is_kept and cleaning is not Cleaning.NEVER:
+    cleaning, folder = session.request.options.clean, driver.site.target.folder
+    if folder and folder.is_kept and cleaning is not Cleaning.NEVER:
         log.info("the remote files stay, as an earlier run was told not to clean them; `dispatcher clean` removes them")
-    if state.run and cleaning is Cleaning.NEVER:
+    if folder and cleaning is Cleaning.NEVER:
         session.record.add(entries.RunKept())
-    if (
-        cleaning is Cleaning.NEVER
-        or (state.run and state.run.is_kept)
-        or (cleaning is Cleaning.ON_SUCCESS and not is_whole)
-    ):
+    if cleaning is Cleaning.NEVER or (folder and folder.is_kept) or (cleaning is Cleaning.ON_SUCCESS and not is_whole):
         return
     # Failed tasks, and those that are no longer listed, may have jobs, results or checkpoints out there.
     if state.live or any(task.job and task.is_unfinished for task in state.tasks.values()):
         return
     if all(task.is_listed for task in parts_not_home(driver)):
-        driver.cleaner.clean(keep_leftovers=cleaning is not Cleaning.ALWAYS)
+        driver.site.cleaner.clean(keep_leftovers=cleaning is not Cleaning.ALWAYS)
 
 
 def parts_not_home(driver: Driver) -> list[TaskState]:
     """The finished tasks whose part of the common outputs is only in the run's folder."""
     state = driver.state
     done = (task for task in state.tasks.values() if task.part and task.is_done and state.ran_in_this_run(task))
-    return [task for task in done if driver.holding.has_copies and parts.never_came_home(task, is_still_there=False)]
+    return [
+        task for task in done if driver.site.holding.has_copies and parts.never_came_home(task, is_still_there=False)
+    ]
 
 
 def make_durable(session: Session) -> None:
     """Remote files may go only once their results would survive a power cut here."""
-    unsynced, saved = session.state.unsynced, [task for task in session.state.listed if task.rare.checkpoint.home]
+    unsynced, saved = list(session.state.unsynced), [task for task in session.state.listed if task.checkpoint.home]
     if unsynced or saved:
         files = (
             paths.join(task.spec.folder, name)
@@ -157,7 +158,7 @@ def make_durable(session: Session) -> None:
 
 
 def set_success_file(driver: Driver, present: bool) -> None:
-    request, target = driver.session.request, driver.target
+    request, target = driver.session.request, driver.site.target
     if not (name := request.success_file):
         return
     path = request.work_dir / name
@@ -166,8 +167,10 @@ def set_success_file(driver: Driver, present: bool) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
         elif path.is_file() and path.stat().st_size:  # Ours is empty.
-            driver.transfers.downloader.around.superseded.take(name)
-            log.warn(f"{name} is the success_file; what it held is in {driver.transfers.downloader.around.superseded}")
+            driver.site.transfers.downloader.around.superseded.take(name)
+            log.warn(
+                f"{name} is the success_file; what it held is in {driver.site.transfers.downloader.around.superseded}"
+            )
         else:
             path.unlink(missing_ok=True)
     target.outage.wait_out(lambda: target.context.mark_success(target.run_named(""), name, present))

@@ -14,7 +14,7 @@ from dispatcher.engine.files import in_place
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.errors import DispatcherError
 from dispatcher.model import JobRef, Presence, Want
-from dispatcher.record.state import JobState, TaskState
+from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.values import Phase, Stage
 
 FIRST_PAUSE = 0.3
@@ -26,13 +26,13 @@ PIECE = 4 << 20
 
 def task_file(driver: Driver, task: TaskState, name: str, stream: str, offset: int) -> bytes | None:
     """The piece of a file in a task's folder that begins at an offset, or its last bytes; None if it cannot be seen."""
-    target, limit = driver.target, PIECE if offset >= 0 else 0
+    target, limit = driver.site.target, PIECE if offset >= 0 else 0
     came_home = name in dict(task.files) and task.phase in (Phase.COLLECTED, Phase.FAILED)
-    is_written_here = task.job is not None and not driver.holding.has_copies
+    is_written_here = task.job is not None and not driver.site.holding.has_copies
     if came_home or is_written_here:
         return _piece_of(driver.session.request.work_dir / task.spec.folder / name, offset)
     is_remote = driver.state.ran_in_this_run(task)
-    kept = Path(driver.holding.kept_log(task, name)) if task.job and name in task.spec.logs else None
+    kept = Path(driver.site.holding.kept_log(task, name)) if task.job and name in task.spec.logs else None
     if kept and not is_remote and (task.is_done or kept.exists()):
         return _piece_of(kept, offset) or b""  # An empty log has no file.
     if kept and task.phase is Phase.COLLECTED and kept.exists() and kept.stat().st_size != logbox.SHORTENED:
@@ -75,16 +75,17 @@ def all_output(driver: Driver, task: TaskState, file: str | None) -> Iterator[by
                 has_printed = has_printed or bool(piece)
                 yield piece
             yield b"\n"
-    may_be_in_job_log = not spec.outlog or not driver.target.context.live
-    if not has_printed and may_be_in_job_log and task.job and len(task.job.members) + len(task.job.taken) == 1:
-        yield from _JobLog(driver)(task.job)
+    may_be_in_job_log = not spec.outlog or not driver.site.target.context.live
+    job = driver.state.job_of(task)
+    if not has_printed and may_be_in_job_log and job and len(job.members) + len(job.taken) == 1:
+        yield from _JobLog(driver)(job)
 
 
 class _JobLog:
     """Each call gives what is new, starting over when there is another job."""
 
     def __init__(self, driver: Driver) -> None:
-        self._target, self._record, self._cursors = driver.target, driver.session.record, dict[str, str]()
+        self._target, self._record, self._cursors = driver.site.target, driver.session.record, dict[str, str]()
 
     def __call__(self, job: JobState | None) -> Iterator[bytes]:
         if job is None or job.id is None:
@@ -126,7 +127,7 @@ class _Source:
         for piece in _pieces(self._file, self._offset):
             self._offset, is_visible = self._offset + len(piece), True
             yield piece
-        if not is_visible and not self.driver.target.context.live and self.stream == "out":
+        if not is_visible and not self.driver.site.target.context.live and self.stream == "out":
             self.name = None  # This service shows only the job's output.
         if self.name is None:
             yield from self._job_log(self.watch.job)
@@ -163,7 +164,7 @@ def read(
             has_news = True
             yield each
         pause = FIRST_PAUSE if has_news else min(1.5 * pause, LONGEST_PAUSE)
-    if follow and watch.job and not driver.target.machine.log_name(*driver.target.refs([watch.job])):
+    if follow and watch.job and not driver.site.target.machine.log_name(*driver.site.target.refs([watch.job])):
         time.sleep(LATE_LINES)
         yield from _news(sources)
 
@@ -217,7 +218,7 @@ class _Watch:
     def job(self) -> JobState | None:
         if isinstance(self._found, JobState):
             return self._driver.state.jobs[self._found.name]
-        return self.task.job if self.task else None
+        return self._driver.state.job_of(self.task) if self.task else None
 
     def is_over(self) -> bool:
         self._keep_up()
@@ -229,7 +230,7 @@ class _Watch:
         return self._alone and (job is None or _is_over(job))  # A driver would try it again.
 
     def _keep_up(self) -> None:
-        record, observer = self._driver.session.record, self._driver.observer
+        record, observer = self._driver.session.record, self._driver.site.observer
         if not self._alone:
             self._alone = not record.driver.holder()
             record.catch_up()

@@ -8,18 +8,19 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dispatcher.engine.commands import run
+from dispatcher.engine.commands.admission import Admission
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.engine.request import Request
 from dispatcher.engine.resume import choose_record
 from dispatcher.engine.resume.reconcile import Reconciliation
-from dispatcher.engine.rules import pools
-from dispatcher.engine.rules.backlog import Group
+from dispatcher.engine.rules import pools, retries
+from dispatcher.engine.rules.grouping import Group
 from dispatcher.engine.rules.room import Room, our_jobs
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import run_prefix
 from dispatcher.helpers import paths
 from dispatcher.record import entries, results
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.values import Phase
 
 
@@ -53,40 +54,44 @@ def foreseen(request: Request) -> Iterator[tuple[Driver, Reconciliation]]:
     choice = choose_record.choose(request, kin)
     record = choice.record
     with run.driving(Session(request, record)) as driver:
-        decided = run.review(driver, choice, kin)
+        decided = Admission(driver, choice, kin).review(request.specs)
         if decided.moving:
-            record.add(entries.RunRetired(driver.session.now(), clean=False))
+            record.add(entries.RunRetired(driver.session.now(), clean=False, site=driver.site.target.site))
         record.add(*decided.entries)
+        driver.session.note_admitted(len(request.specs))
         yield driver, decided
 
 
 def plan(request: Request) -> Plan:
     with foreseen(request) as (driver, decided):
         state = driver.state
-        state.replaced.clear()  # They would be stopped first.
-        if driver.policy.has_pools and (state.ungrouped or state.pools):  # The cap decides how many jobs a pool has.
-            driver.target.outage.wait_out(driver.learn_job_cap)
-        driver.backlog.refill(state, driver.policy)
-        groups = [group for queue in driver.backlog.queues.values() for group in queue]
+        stopped_first = [retries.for_free(task) for task in state.replaced.values() if state.find(task.uid) is task]
+        driver.session.record.add(entries.Judged(driver.session.now(), stopped_first))
+        if driver.site.policy.has_pools and (state.pending or state.pools):  # The cap decides how many jobs a pool has.
+            driver.site.target.outage.wait_out(driver.site.learn_job_cap)
+        driver.site.backlog.refill(state, driver.site.policy)
+        groups = [group for queue in driver.site.backlog.queues.values() for group in queue]
         shared = paths.shared_folders(spec.folder for spec in request.specs)
         tasks = [
             PlannedTask(results.name_of(task, shared), decision.treatment.value, decision.reason)
             for task, decision in zip(state.listed, decided.decisions, strict=True)
         ]
-        places = [_place_of(task) for task in state.listed]
-        free = Room(our_jobs(state), driver.policy)
-        more = sum(pools.more_jobs(pool, state, free, driver.policy) for pool in state.pools.values() if not groups)
+        places = [_place_of(state.job_of(task), task) for task in state.listed]
+        free = Room(state, our_jobs(state), driver.site.policy)
+        more = sum(
+            pools.more_jobs(pool, state, free, driver.site.policy) for pool in state.pools.values() if not groups
+        )
         script = _script_of(driver, groups[0]) if groups else None
-        to_send = None if driver.target.context.reads_originals else driver.transfers.bytes_to_send()
+        to_send = None if driver.site.target.context.reads_originals else driver.site.transfers.bytes_to_send()
         return Plan(tasks, len(groups) + more, script, places, to_send)
 
 
-def _place_of(task: TaskState) -> Place | None:
-    return Place(task.job.id, task.job.host) if task.job and task.job.id and task.phase is not Phase.PENDING else None
+def _place_of(job: JobState | None, task: TaskState) -> Place | None:
+    return Place(job.id, job.host) if job and job.id and task.phase is not Phase.PENDING else None
 
 
 def _script_of(driver: Driver, group: Group) -> str:
-    target, state = driver.target, driver.state
-    folder = target.run if state.run else target.run_named(run_prefix(state.home) + "0" * 8)
-    launch = target.outage.wait_out(lambda: driver.submitter.build(folder, [group]))
+    target, state = driver.site.target, driver.state
+    folder = target.run if target.folder else target.run_named(run_prefix(state.home) + "0" * 8)
+    launch = target.outage.wait_out(lambda: driver.site.submitter.build(folder, [group]))
     return launch.files[launch.script].decode(errors="replace")

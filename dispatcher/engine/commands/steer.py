@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dispatcher.contexts.transfer import Inbox
 from dispatcher.engine.backend import Backend
-from dispatcher.engine.commands import control, finish, run
+from dispatcher.engine.commands import admission, control, finish
 from dispatcher.engine.files.download import unmatched
 from dispatcher.engine.files.landing import Landing
 from dispatcher.engine.loop import steering
@@ -25,7 +25,8 @@ from dispatcher.record import results
 from dispatcher.record.lock import BusyError, Message
 from dispatcher.record.orders import Deed, Order, Orders
 from dispatcher.record.record import Record
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import TaskState
+from dispatcher.record.state import State
 from dispatcher.record.values import Phase
 from dispatcher.script import layout
 from dispatcher.task import patterns_of
@@ -40,7 +41,7 @@ def give(order: Order, record: Record, machine: Backend | None) -> int:
         return 0
     if order.deed is Deed.CANCEL:
         with control.attached(record.reread(), machine, lock=False) as driver:
-            _require_separable(tasks, driver.policy.can_fence)
+            _require_separable(record.state, tasks, driver.site.policy.traits.can_fence)
     file = Orders(record.path).leave(order)
     lock.send(Message.STEER)
     if lock.is_held_by_this_thread():
@@ -52,7 +53,7 @@ def give(order: Order, record: Record, machine: Backend | None) -> int:
     control.wait_for_driver(record, lambda: is_done() or not lock.holder())
     if not is_done():
         with contextlib.suppress(BusyError), control.attached(record, machine, lock=True) as driver:
-            run.refresh(driver)
+            admission.refresh(driver)
             driver.steer(control.DRIVER_PATIENCE)
             finish.make_durable(driver.session)
     if order.deed is Deed.RETRY:
@@ -64,11 +65,13 @@ def give(order: Order, record: Record, machine: Backend | None) -> int:
     )
 
 
-def _require_separable(tasks: list[TaskState], can_be_told: bool) -> None:
+def _require_separable(state: State, tasks: list[TaskState], can_be_told: bool) -> None:
     named = set(tasks)
-    for job in {task.job for task in tasks if task.job and task.phase is Phase.LIVE}:
-        others = [task.spec.name or task.spec.folder for task in job.holding if task not in named and not task.cancel]
-        if others and (job.replicated or job.script_format == 1 or not can_be_told):
+    for job in {state.jobs[task.job] for task in tasks if task.job and task.phase is Phase.LIVE}:
+        others = [
+            task.spec.name or task.spec.folder for task in state.held_by(job) if task not in named and not task.cancel
+        ]
+        if others and (not (job.heeds_recalls and can_be_told)):
             raise ConfigError(
                 f"job {job.id} cannot be told to leave out one task. Cancel its other tasks too: {log.some(others, 20)}"
             )
@@ -76,17 +79,17 @@ def _require_separable(tasks: list[TaskState], can_be_told: bool) -> None:
 
 def folder_of(driver: Driver, task: TaskState) -> str | None:
     """Where the task works, if it has such a place now."""
-    if not driver.holding.has_copies:
+    if not driver.site.holding.has_copies:
         return str(driver.session.request.work_dir / task.spec.folder)
-    if driver.state.run is None or not (task.sent or driver.state.ran_in_this_run(task)):
+    if not (task.id in driver.site.target.stock.tasks or driver.state.ran_in_this_run(task)):
         return None
-    return driver.target.context.location(driver.target.run, task.tree, task.spec.folder)
+    return driver.site.target.context.location(driver.site.target.run, task.tree, task.spec.folder)
 
 
 def copy_partial(driver: Driver, task: TaskState) -> Path:
     """Copy a task's files as they are to a new folder under the record's, and return that."""
     work_dir, spec = driver.session.request.work_dir, task.spec
-    if driver.holding.has_copies and not driver.state.ran_in_this_run(task):
+    if driver.site.holding.has_copies and not driver.state.ran_in_this_run(task):
         raise DispatcherError(
             f"{spec.name or spec.folder} has no remote files: it has not started, or they are cleaned"
         )
@@ -96,9 +99,11 @@ def copy_partial(driver: Driver, task: TaskState) -> Path:
         place = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
         make_folders(place / spec.folder)
     inbox, patterns = Inbox(place, place), tuple(dict.fromkeys(spec.writes))
-    if driver.holding.has_copies:
+    if driver.site.holding.has_copies:
         want = Want(task.tree, spec.folder, patterns, _tag_to_ask_for(driver, task), task.is_done)
-        driver.target.outage.wait_out(lambda: driver.target.context.get(driver.target.run, [want], inbox))
+        driver.site.target.outage.wait_out(
+            lambda: driver.site.target.context.get(driver.site.target.run, [want], inbox)
+        )
     else:
         with disk_errors(work_dir):
             for name in {name for each in patterns for name, _ in paths.expand(f"{work_dir}/{spec.folder}", each)}:
@@ -111,20 +116,21 @@ def copy_partial(driver: Driver, task: TaskState) -> Path:
 
 def fetch_files(driver: Driver, task: TaskState, files: list[str]) -> list[Path]:
     """Bring files that nobody declared into the task's folder, from the run's folder or from its leftovers."""
-    record, target, spec = driver.session.record, driver.target, task.spec
+    record, target, spec = driver.session.record, driver.site.target, task.spec
     name, leftovers = spec.name or spec.folder, target.context.leftovers
-    if not driver.holding.has_copies:
+    if not driver.site.holding.has_copies:
         raise ConfigError(f"{name} ran in place, so all that it made is in {record.work_dir / spec.folder}")
     if task.job is None or task.phase in (Phase.PENDING, Phase.LIVE):
         raise ConfigError(f"{name} has not ended; --partial copies its files as they are")
-    places = [task.job.run] if record.state.ran_in_this_run(task) or task.job.run in record.state.to_clean else []
-    places += [lot.name for lot in [record.state.lots.get(task.job.run)] if lot]
+    ran_in = record.state.runs[task.run]
+    places = [ran_in.id] if ran_in.is_to_clean or not ran_in.is_retired else []
+    places += [ran_in.lot.name] if ran_in.lot else []
     folder = spec.folder
     if any(each.startswith("../") for each in files):
         folder, files = ".", [posixpath.normpath(paths.join(spec.folder, each)) for each in files]
     patterns = patterns_of(files, "files")
     want, found = Want(task.tree, folder, patterns, task.tag, task.is_done), dict[str, int]()
-    landing = Landing(driver.transfers.downloader.around, [task], (), gently=True)
+    landing = Landing(driver.site.transfers.downloader.around, [task], (), gently=True)
     with (
         disk_errors(record.folder),
         tempfile.TemporaryDirectory(dir=record.folder) as scratch,
@@ -143,8 +149,8 @@ def fetch_files(driver: Driver, task: TaskState, files: list[str]) -> list[Path]
 
 def _tag_to_ask_for(driver: Driver, task: TaskState) -> str:
     """Where jobs share no disk, the job must first be asked to store the files."""
-    target, session = driver.target, driver.session
-    if driver.holding.jobs_share_a_tree or task not in results.running_tasks(driver.state):
+    target, session = driver.site.target, driver.session
+    if driver.site.holding.jobs_share_a_tree or task not in results.running_tasks(driver.state):
         return task.tag
     if not target.context.live:
         raise DispatcherError(f"{type(target.machine).__name__} gives no files of a job that is still running")
@@ -158,5 +164,5 @@ def _tag_to_ask_for(driver: Driver, task: TaskState) -> str:
         if session.now() > deadline:
             raise DispatcherError(f"the job has not stored the files in {PEEK_PATIENCE // 60} minutes")
         session.pause(1)
-        driver.observer.observe()
+        driver.site.observer.observe()
     return f"{task.tag}-{word}"

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
 from dispatcher.engine.files.superseded import Superseded
-from dispatcher.engine.session import Session
+from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.disk import digest_of_file, disk_errors, stamp_of
 from dispatcher.model import Input, TaskSpec
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import TaskState
 
 
 def as_inputs(work_dir: Path, task: TaskState) -> tuple[Input, ...]:
@@ -59,12 +58,12 @@ class OldCheckpoints:
         if moved:
             log.warn(f"moved the checkpoint of an earlier version to {superseded}: {log.some(moved)}")
 
-    @functools.cached_property
+    @until_next_admission
     def _earlier(self) -> dict[str, set[TaskSpec]]:
         """By folder: every task with checkpoints that the work dir has ever submitted, and that is not listed now."""
         ours, found = self._session.state, defaultdict(set)
         for state in (ours, *self._session.neighbours()):
-            for task in (each for job in state.jobs.values() for each in job.members if each.spec.checkpoints):
+            for task in (each for each in state.versions if each.job and each.spec.checkpoints):
                 if state is not ours or not task.is_listed:
                     found[task.spec.folder].add(task.spec)
         return dict(found)

@@ -24,7 +24,7 @@ from dispatcher.helpers import log, paths
 from dispatcher.helpers.disk import disk_errors, files_below, sync_files
 from dispatcher.model import Input, Run, Want
 from dispatcher.record import entries
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import TaskState
 from dispatcher.record.values import KeptLot
 from dispatcher.script import layout
 
@@ -40,12 +40,15 @@ class Cleaner:
     def clean(self, keep_leftovers: bool) -> bool:
         """Remove the folders of the record's runs on this machine, and return whether that worked."""
         record, state, target = self._session.record, self._session.state, self._target
-        if state.run and keep_leftovers and self._leftovers is None:
-            log.info(f"{state.run.id} stays in {target.context.address}, which cannot keep leftovers: dispatcher clean")
+        if target.folder and keep_leftovers and self._leftovers is None:
+            log.info(
+                f"{target.run.id} stays in {target.context.address}, which cannot keep leftovers: dispatcher clean"
+            )
             return True
-        if state.run:
-            record.add(entries.RunRetired(self._session.now(), clean=True))
-        runs = [target.run_named(each) for each, at in state.to_clean.items() if at == target.machine.address]
+        if target.folder:
+            record.add(entries.RunRetired(self._session.now(), clean=True, site=target.site))
+        due = (each for each in state.runs.values() if each.is_to_clean and each.address == target.machine.address)
+        runs = [target.run_named(each.id) for each in due]
         for run in runs:
             try:
                 self._remove(run, keep_leftovers)
@@ -62,6 +65,10 @@ class Cleaner:
             return False
         return True
 
+    @property
+    def _lots(self) -> dict[str, KeptLot]:
+        return {run.id: run.lot for run in self._session.state.runs.values() if run.lot}
+
     def _remove(self, run: Run, keep_leftovers: bool) -> None:
         record, leftovers = self._session.record, self._leftovers
         survey, homes = leftovers.survey(run) if leftovers else (), _Homes(self._session, self._holding, run)
@@ -73,14 +80,14 @@ class Cleaner:
             leftovers.keep(run, lot, (held.name for held in survey if held.name not in names))
         self._target.context.remove(run)
         record.add(entries.RunCleaned(run.id))
-        if keep_leftovers and run.id in record.state.lots:
-            self._say_kept(record.state.lots[run.id])
+        if keep_leftovers and run.id in self._lots:
+            self._say_kept(self._lots[run.id])
         elif left and not has_content:
             empty = log.count(sum(held.files for held in left), "empty file")
             log.info(
                 f"removed {empty} that nobody declared: {log.some([held.name.partition('/')[2] for held in left])}"
             )
-        elif left and run.id not in record.state.lots:
+        elif left and run.id not in self._lots:
             log.info(f"removed {_amount(sum(held.files for held in left), sum(held.size for held in left))}")
 
     def _bring_logs_home(self, run: Run, unmatched: list[Held], homes: _Homes) -> list[Held]:
@@ -108,7 +115,7 @@ class Cleaner:
     def _name_lot(self, leftovers: Leftovers, run: Run, left: list[Held]) -> str:
         """After a kill, some of the files may be under the name that was recorded then."""
         record, now = self._session.record, time.time()
-        if (lot := record.state.lots.get(run.id)) is None:
+        if (lot := self._lots.get(run.id)) is None:
             files, size = sum(held.files for held in left), sum(held.size for held in left)
             name = lot_name(leftovers.folder(run), run, size, now)
             lot = KeptLot(name, self._target.machine.address, leftovers.location(run, name), files, size, 0)
@@ -124,7 +131,7 @@ class Cleaner:
 
     def _remove_own_lots(self, leftovers: Leftovers) -> None:
         record, address = self._session.record, self._target.machine.address
-        if own := {run: lot for run, lot in record.state.lots.items() if lot.address == address}:
+        if own := {run: lot for run, lot in self._lots.items() if lot.address == address}:
             leftovers.remove(self._target.run_named(min(own)), [lot.name for lot in own.values()])
             record.add(entries.LotsRemoved(list(own)))
             log.info(
@@ -135,7 +142,7 @@ class Cleaner:
         """Of any work dir. The newest stay whatever their size, until their time is up."""
         record, limit = self._session.record, units.cache_bytes(self._target.machine.leftovers_size)
         lots = sorted(leftovers.lots(cleaned[0]), key=lambda lot: (lot.time, lot.name), reverse=True)
-        latest = {record.state.lots[run.id].name for run in cleaned if run.id in record.state.lots}
+        latest = {self._lots[run.id].name for run in cleaned if run.id in self._lots}
         lots.sort(key=lambda lot: lot.name not in latest)
         totals = itertools.accumulate(lot.size for lot in lots)
         old = [
@@ -145,7 +152,7 @@ class Cleaner:
         ]
         if names := {lot.name for lot in old}:
             leftovers.remove(cleaned[0], sorted(names))
-            record.add(entries.LotsRemoved([run for run, lot in record.state.lots.items() if lot.name in names]))
+            record.add(entries.LotsRemoved([run for run, lot in self._lots.items() if lot.name in names]))
             whose = f"{log.count(len(old), 'earlier run')} ({log.size(sum(lot.size for lot in old))})"
             log.info(f"removed the leftovers of {whose}, which were older than 14 days or beyond leftovers_size")
 
@@ -160,12 +167,11 @@ class _Homes:
             f"{layout.tree(tree.id)}/{each.path}": each for tree in session.state.trees.values() for each in tree.common
         }
         self._results: dict[str, int] = dict(session.state.common_files)  # The times with which they came home.
-        for job in (each for each in session.state.jobs.values() if each.run == run.id and holding.has_copies):
-            for task in (each for each in job.members if each.job and each.job.run == run.id):
-                tree, folder = layout.tree(task.tree), task.spec.folder
-                self.logs.update((f"{tree}/{paths.join(folder, name)}", (task, name)) for name in task.spec.logs)
-                self._inputs.update((f"{tree}/{paths.join(folder, each.path)}", each) for each in task.spec.inputs)
-                self._results.update((paths.join(folder, name), mtime) for name, mtime in task.files)
+        for task in (each for each in session.state.versions if each.run == run.id and holding.has_copies):
+            tree, folder = layout.tree(task.tree), task.spec.folder
+            self.logs.update((f"{tree}/{paths.join(folder, name)}", (task, name)) for name in task.spec.logs)
+            self._inputs.update((f"{tree}/{paths.join(folder, each.path)}", each) for each in task.spec.inputs)
+            self._results.update((paths.join(folder, name), mtime) for name, mtime in task.files)
 
     def of_log(self, name: str) -> str:
         """Empty for a file that is no log."""

@@ -20,7 +20,7 @@ from dispatcher.helpers.disk import disk_errors, sync_files
 from dispatcher.model import Cause, Want
 from dispatcher.record import entries
 from dispatcher.record.entries import Row
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Failure
 
 
@@ -87,7 +87,7 @@ class CommonOutputs:
         if review.again:
             self._run_again(review.again)
             return False
-        if state.run is None or not (state.common_due or any(map(self._is_due, state.listed))):
+        if self._target.folder is None or not (state.common_due or any(map(self._is_due, state.listed))):
             return True
         record.add(entries.CommonFetching())
         tasks = self._tasks_by_tree()
@@ -108,8 +108,8 @@ class CommonOutputs:
 
     def _tasks_by_tree(self) -> dict[str, list[TaskState]]:
         """The trees to fetch from, the newest first, each with the tasks that ran in it."""
-        state = self._session.state
-        used = {task.tree for task in state.listed if state.ran_in_this_run(task) or state.trees[task.tree].sent}
+        state, sent = self._session.state, self._target.stock.trees
+        used = {task.tree for task in state.listed if state.ran_in_this_run(task) or task.tree in sent}
         found: dict[str, list[TaskState]] = {tree: [] for tree in reversed(state.trees) if tree in used}
         for task in state.tasks.values():
             if task.tree in found and state.ran_in_this_run(task):
@@ -123,16 +123,19 @@ class CommonOutputs:
         with_parts = [task for each in tasks.values() for task in each if task.part]
         if not self._holding.jobs_share_a_tree:
             with_parts = parts.last_of_each_job(with_parts)
-        assert session.state.run
+        assert self._target.folder
         # An `append_script` may pack or remove what the tasks wrote.
         checks = (
             not any(each.append_script for each in session.request.all_resources.values())
-            or session.state.run.is_thinned
+            or self._target.folder.is_thinned
         )
         while True:
             fetch = self._fetch(tasks, review)
             missing = parts.missing_files(with_parts, fetch.there, self._patterns) if checks else {}
-            may_be_late = any(verdicts.outputs_may_be_late(task, session.now(), self._policy) for task in missing)
+            may_be_late = any(
+                verdicts.outputs_may_be_late(session.state.job_of(task), session.now(), self._policy)
+                for task in missing
+            )
             if not may_be_late or session.cancelling:
                 return fetch, {**self._made_anew(with_parts), **missing}
             session.pause(pause)
@@ -144,12 +147,13 @@ class CommonOutputs:
         )
         if not self._holding.jobs_share_a_tree or has_scripts:
             return {}  # There, each job may begin without the file.
-        return parts.made_anew(tasks, CLOCK_SKEW)
+        return parts.made_anew(self._session.state, tasks, CLOCK_SKEW)
 
     def _fetch(self, tasks: dict[str, list[TaskState]], review: parts.Review) -> _Fetch:
-        fetch, state = _Fetch(), self._session.state
+        fetch, folder = _Fetch(), self._target.folder
+        assert folder
         for tree, of_tree in tasks.items():
-            stale = {path for each, path in (*state.stale_common, *review.stale) if each == tree}
+            stale = {path for each, path in (*folder.stale_common, *review.stale) if each == tree}
             precious = review.may_lose_a_part | self._of_unknown_writers(tree, fetch)
             skip = stale | fetch.files.keys()
             landing = _CommonLanding(self._downloader.around, tree, of_tree, skip, precious - stale)
@@ -165,8 +169,8 @@ class CommonOutputs:
         state, found = self._session.state, set[str]()
         done = [task for task in state.listed if task.is_done and task.part]
         elsewhere = (task for task in done if task.tree != tree or not state.ran_in_this_run(task))
-        for files in {id(task.part.maybe): task.part.maybe for task in elsewhere if task.part}.values():
-            found.update(dict(files))
+        for shared in {task.part.maybe for task in elsewhere if task.part}:
+            found.update(dict(state.shared_parts[shared]))
         if any(task.tree == tree and task.part and task.part.expected is None for task in done):
             found.update(fetch.files)
         return found
@@ -196,6 +200,7 @@ class CommonOutputs:
             shared_parts=[pair for pair in shared if pair[0]],
             stale=list(review.stale) if is_whole else None,
             moved=moved,
+            site=self._target.site,
         )
 
     def _has_all_come(self, task: TaskState) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +16,7 @@ from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.landing import Aside, Landing, Neighbourhood
 from dispatcher.engine.files.sending import Sender
 from dispatcher.engine.files.stale import FAILURE_FILE, StaleFiles
-from dispatcher.engine.session import Session
+from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.engine.target import Target
 from dispatcher.errors import FileError, TryLaterError
 from dispatcher.helpers import log, paths
@@ -26,7 +25,7 @@ from dispatcher.helpers.lookup import Listing
 from dispatcher.model import Cause, JobRef, Want
 from dispatcher.record.entries import Arrived, CheckpointsCollected, Collected, Entry, LogsCollected
 from dispatcher.record.last_words import tidied
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Failure, Files
 from dispatcher.script import layout
 from dispatcher.script.layout import TaskEnd
@@ -107,7 +106,7 @@ class Downloader:
                 made[task][path.removeprefix(paths.join(task.spec.folder, ""))] = None
         return {task: list(names) for task, names in made.items()}
 
-    @functools.cached_property
+    @until_next_admission
     def _logs(self) -> set[str]:
         tasks = list(self._session.state.tasks.values())
         return {paths.join(task.spec.folder, name) for task in tasks for name in task.spec.logs}
@@ -247,7 +246,7 @@ class Downloader:
         session = self._session
         if not self._holding.jobs_share_a_tree:
             return False
-        if session.state.run and session.state.run.is_thinned:
+        if self._target.folder and self._target.folder.is_thinned:
             return True
         if task.spec.folder in session.shared_folders:
             return False
@@ -289,9 +288,9 @@ def _has_words(task: TaskState) -> bool:
 
 def _to_fetch(task: TaskState) -> tuple[str, ...]:
     """With the logs too, if an earlier attempt's are at home: they would pass for this one's."""
-    if not task.leftovers:
+    if not task.earlier_files:
         return task.spec.results
-    earlier = dict(task.leftovers)
+    earlier = dict(task.earlier_files)
     return (*task.spec.results, *(name for name in task.spec.logs if name in earlier))
 
 

@@ -14,13 +14,14 @@ from pathlib import Path
 
 from dispatcher.engine.files import checkpoints, in_place
 from dispatcher.engine.files.safety_copies import SafetyCopies
-from dispatcher.engine.session import Session
+from dispatcher.engine.session import Session, until_next_admission
+from dispatcher.engine.target import Target
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.disk import digest_of_file, stamp_of
 from dispatcher.model import Input, Launch, Parcel, TaskSpec
 from dispatcher.record.entries import Entry
 from dispatcher.record.results import files_of
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Files
 from dispatcher.script import layout, render
 
@@ -34,9 +35,8 @@ class Holding:
     has_copies = True  # Tasks work on other files than the user's.
     jobs_share_a_tree = True
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._in_tree: set[tuple[str, str]] | None = None
+    def __init__(self, session: Session, target: Target) -> None:
+        self._session, self._target = session, target
 
     # Going out.
 
@@ -64,13 +64,10 @@ class Holding:
         folder, inputs = task.spec.folder, task.spec.inputs
         if task.tag_number or folder not in self._session.shared_folders:
             return Parcel(task.tree, folder, inputs)
-        in_tree = self._shared_inputs_in_trees()
+        in_tree = self._shared_inputs_in_trees
         new = tuple(each for each in inputs if (task.tree, paths.join(folder, each.path)) not in in_tree)
         in_tree.update((task.tree, paths.join(folder, each.path)) for each in new)
         return Parcel(task.tree, folder, new)
-
-    def forget_what_was_sent(self) -> None:
-        self._in_tree = None
 
     def lists_for(self, launch: Launch) -> dict[str, bytes]:
         """What the runner reads besides its script."""
@@ -100,8 +97,8 @@ class Holding:
         """Where a log that is no output comes home to."""
         assert task.job
         is_the_jobs_own = not self.jobs_share_a_tree and task.spec.folder in self._session.shared_folders
-        place = task.job.name if is_the_jobs_own else layout.tree(task.tree)
-        return f"{self._session.record.logs_of(task.job.run)}/{place}/{paths.join(task.spec.folder, name)}"
+        place = task.job if is_the_jobs_own else layout.tree(task.tree)
+        return f"{self._session.record.logs_of(task.run)}/{place}/{paths.join(task.spec.folder, name)}"
 
     def inputs_not_returned(self, trees: Iterable[str]) -> list[str]:
         """Inputs that count as common outputs although no job hands them back."""
@@ -110,7 +107,7 @@ class Holding:
     def edited_since_hashed(self) -> list[str]:
         """The inputs of this session's tasks that their user has changed, after copies of them had gone out."""
         state, found = self._session.state, dict[str, None]()
-        ran = [task for task in state.listed if state.ran_in_this_run(task)] if state.run else []
+        ran = [task for task in state.listed if state.ran_in_this_run(task)]
         common = ((each.path, each) for tree in {task.tree for task in ran} for each in state.trees[tree].common)
         own = (
             (paths.join(task.spec.folder, each.path), each)
@@ -124,15 +121,11 @@ class Holding:
         results = {paths.join(task.spec.folder, name) for task in (ran if found else ()) for name, _ in task.files}
         return [path for path in found if path not in results and path not in state.common_files]
 
+    @until_next_admission
     def _shared_inputs_in_trees(self) -> set[tuple[str, str]]:
-        if self._in_tree is None:
-            self._in_tree = {
-                (task.tree, paths.join(task.spec.folder, each.path))
-                for task in self._session.state.tasks.values()
-                if task.sent and task.spec.folder in self._session.shared_folders
-                for each in task.spec.inputs
-            }
-        return self._in_tree
+        sent = (self._session.state.versions[each] for each in self._target.stock.tasks)
+        sharing = (task for task in sent if not task.is_dropped and task.spec.folder in self._session.shared_folders)
+        return {(task.tree, paths.join(task.spec.folder, each.path)) for task in sharing for each in task.spec.inputs}
 
 
 class Packed(Holding):
@@ -196,12 +189,11 @@ class InPlace(Linked):
         self._safety_copies().make_for(tasks)
 
     def after_the_run(self, is_complete: bool) -> None:
-        if self._session.state.run and (self._copies or not self._session.state.run.is_kept):
+        if self._target.folder and (self._copies or not self._target.folder.is_kept):
             self._safety_copies().settle(is_complete)
 
     def _safety_copies(self) -> SafetyCopies:
-        run = self._session.state.run
-        assert run
+        run = self._target.run
         if run.id not in self._copies:
             self._copies[run.id] = SafetyCopies(self._session, run.id)
         return self._copies[run.id]
@@ -223,7 +215,7 @@ class InPlace(Linked):
         older = set(_older_than(task, files))
         if len(older) == len(_outputs_among(task, files)):
             return tuple(each for each in files if each not in older or paths.covers(task.spec.outputs, each[0]))
-        folder, earlier = self._session.request.work_dir / task.spec.folder, set(task.leftovers)
+        folder, earlier = self._session.request.work_dir / task.spec.folder, set(task.earlier_files)
         # A task may give a new file an old modification time, but not an old change time.
         before = task.submitted - in_place.CLOCK_SKEW
         others = {each for each in older if each in earlier or _change_time(folder / each[0]) < before}
@@ -235,7 +227,7 @@ class InPlace(Linked):
             log.warn(f"the task succeeded without writing {log.some(old)}, which is still the earlier run's")
         return super().after_download(results)
 
-    @functools.cached_property
+    @until_next_admission
     def _results_of_other_tasks(self) -> set[tuple[str, int]]:
         """An earlier command's may be too recent for their age to give them away."""
         unlisted = (task for task in self._session.state.tasks.values() if not task.is_listed)
@@ -256,7 +248,7 @@ def _outputs_among(task: TaskState, files: Files) -> Files:
 
 
 def _older_than(task: TaskState, files: Files) -> Files:
-    earlier, before = set(task.leftovers), (task.submitted - in_place.CLOCK_SKEW) * 10**9
+    earlier, before = set(task.earlier_files), (task.submitted - in_place.CLOCK_SKEW) * 10**9
     return tuple(each for each in _outputs_among(task, files) if each in earlier or each[1] < before)
 
 
@@ -281,10 +273,9 @@ def _change_time(path: Path) -> float:
         return math.inf
 
 
-def holding_for(session: Session) -> Holding:
-    context = session.request.machine.context
-    if context.in_place:
-        return InPlace(session)
-    if context.fetches_inputs:
-        return Packed(session)
-    return Linked(session) if context.reads_originals else Holding(session)
+def holding_for(session: Session, target: Target) -> Holding:
+    if target.context.in_place:
+        return InPlace(session, target)
+    if target.context.fetches_inputs:
+        return Packed(session, target)
+    return Linked(session, target) if target.context.reads_originals else Holding(session, target)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import os
 import posixpath
@@ -14,14 +13,15 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
-from dispatcher.engine.session import Session
+from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.disk import digest_of_file, stamp_of
 from dispatcher.helpers.lookup import Patterns
 from dispatcher.model import Input
 from dispatcher.record import entries
 from dispatcher.record.entries import Entry, Row
-from dispatcher.record.state import JobState, TaskState
+from dispatcher.record.rows import JobState, TaskState
+from dispatcher.record.state import State
 from dispatcher.record.values import LogOffset
 
 CLOCK_SKEW = 5.0  # Between a compute node and the file server.
@@ -29,12 +29,14 @@ _TICK = 0.02  # File times come from a clock that advances in ticks.
 _SAMPLE = 4096
 
 
-def span_of(task: TaskState, host: str) -> tuple[float, float]:
-    """When the task last ran, as file times would show it. `host` is the driver's."""
+def span_of(task: TaskState, state: State) -> tuple[float, float]:
+    """When the task last ran, as file times would show it."""
     attempt = task.attempt
     if attempt is None or task.job is None:
         return 0, math.inf
-    has_our_clock = task.job.host == host and attempt.start % 1  # An old bash gives whole seconds.
+    has_our_clock = (
+        state.jobs[task.job].host == state.home.host and attempt.start % 1
+    )  # An old bash gives whole seconds.
     slack = 0.0 if has_our_clock else CLOCK_SKEW
     return attempt.start - slack - _TICK, attempt.end + slack if attempt.end else math.inf
 
@@ -138,7 +140,7 @@ class Drift:
             return _Fate.GONE
         if self._digests[key] != file.digest:
             return _Fate.IN_DOUBT
-        start, end = span_of(task, self._session.state.home.host)
+        start, end = span_of(task, self._session.state)
         if not max(start, task.submitted) < status.st_mtime <= time.time():
             if max(start, task.submitted) < status.st_ctime:
                 self._touched.add(path)  # By `cp -p` or `mv` from a backup, but `chmod` and `ln` look the same.
@@ -153,7 +155,7 @@ class Drift:
 
     def _used_up(self, task: TaskState, file: Input) -> bool:
         """Whether it may be the task that removed an input. Neighbours change a shared folder at any time."""
-        _, end = span_of(task, self._session.state.home.host)
+        _, end = span_of(task, self._session.state)
         if task.spec.folder in self._session.shared_folders:
             return True
         return not was_removed_later(self._work_dir, paths.join(task.spec.folder, file.path), end)
@@ -164,7 +166,7 @@ class Drift:
     def _is_output(self, path: str) -> bool:
         return self._is_common_output(path) or self._written.covers(path)
 
-    @functools.cached_property
+    @until_next_admission
     def _written(self) -> Patterns:
         return Patterns((task.spec.folder, each) for task in self._session.state.listed for each in task.spec.writes)
 

@@ -10,22 +10,22 @@ from collections.abc import Container, Iterable, Mapping
 
 from dispatcher.contexts.transfer import BLOCK, Gate
 from dispatcher.engine.files.superseded import Superseded
-from dispatcher.engine.session import Session
+from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.disk import digest_of_file, stamp_of
 from dispatcher.model import Input
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import TaskState
 
 
 class Neighbourhood:
     """What a download must know beyond its own tasks' files: the common ones, and those in folders that tasks share."""
 
     def __init__(self, session: Session) -> None:
-        self.session = session
+        self.session = self._session = session
         self.superseded = Superseded(session.record)
         self.replaced_results = 0  # How many of the files that went there had come home earlier.
 
-    @functools.cached_property
+    @until_next_admission
     def inputs(self) -> Mapping[str, list[tuple[str, Input]]]:
         """Each with its tree, by path."""
         state, found = self.session.state, defaultdict(list)
@@ -37,28 +37,27 @@ class Neighbourhood:
                 found[paths.join(task.spec.folder, file.path)].append((task.tree, file))
         return dict(found)
 
-    @functools.cached_property
+    @until_next_admission
     def results(self) -> dict[str, set[int]]:
         """The times that files had when they came home, by path."""
         found = defaultdict(set)
         for task in self._sharing:
-            for name, mtime in task.stale + task.leftovers + task.files:
+            for name, mtime in task.stale + task.earlier_files + task.files:
                 found[paths.join(task.spec.folder, name)].add(mtime)
         return found
 
-    @functools.cached_property
+    @until_next_admission
     def task_folders(self) -> set[str]:
         """With those above them."""
-        recorded = [task.spec for task in list(self.session.state.tasks.values())]
         found = {"."}
-        for spec in (*recorded, *self.session.request.specs):
-            folder = spec.folder
+        for task in list(self.session.state.tasks.values()):
+            folder = task.spec.folder
             while folder not in found:
                 found.add(folder)
                 folder = paths.parent(folder)
         return found
 
-    @functools.cached_property
+    @until_next_admission
     def _sharing(self) -> list[TaskState]:
         shared = self.session.shared_folders
         return (
@@ -164,7 +163,7 @@ class Landing(Gate):
             paths.join(folder, name): mtime
             for folder, tasks in self._by_folder.items()
             for task in tasks
-            for name, mtime in task.stale + task.leftovers + task.files
+            for name, mtime in task.stale + task.earlier_files + task.files
         }
 
     def _inputs_at(self, path: str) -> list[Input]:

@@ -16,7 +16,7 @@ from dispatcher.engine.session import Session
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.disk import disk_errors
 from dispatcher.helpers.lookup import Globber
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import TaskState
 
 
 class SafetyCopies:
@@ -63,8 +63,8 @@ class SafetyCopies:
         """Whether a task that failed, and is run again, has left the file."""
         if task is None or task.attempt is None or task.job is None:
             return False
-        start, end = in_place.span_of(task, self._session.state.home.host)
-        return start <= status.st_mtime <= min(end, task.job.closed or end)
+        start, end = in_place.span_of(task, self._session.state)
+        return start <= status.st_mtime <= min(end, self._session.state.jobs[task.job].closed or end)
 
     def settle(self, is_complete: bool) -> None:
         """Say which files were written over."""

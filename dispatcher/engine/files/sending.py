@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import os
 from collections import Counter
@@ -13,7 +12,7 @@ from dispatcher.config import units
 from dispatcher.contexts.shelf import CACHED_FROM, WORTH_A_COPY, Cache, Output, Shelf, Source
 from dispatcher.contexts.transfer import Meter, Outbox
 from dispatcher.engine.backend import Backend
-from dispatcher.engine.session import Session
+from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.engine.target import Target
 from dispatcher.errors import FileError, RemoteError, TryLaterError
 from dispatcher.helpers import log, paths
@@ -33,7 +32,7 @@ class Sender:
         self._trusted: set[tuple[str, str]] = set()  # Runs and digests: sent or verified in this session.
         self._has_warned = False
 
-    @functools.cached_property
+    @until_next_admission
     def repeated(self) -> set[str]:
         """The digests that are needed in several places. First asked for in the loop, as it reads the record."""
         state = self._session.state
@@ -62,7 +61,7 @@ class Sender:
         if shelf and self._context.fetches_inputs:  # Tasks with the same inputs share a pack.
             parcels = list({parcel.key: parcel for parcel in parcels}.values())
         if shelf and (sources := self._for_the_shelf(shelf, parcels, self.repeated)):
-            if self._session.state.run:
+            if self._target.folder:
                 there = self._target.outage.wait_out(lambda: shelf.digests(self._target.run))
             if self._cache:
                 with self._at_worst_a_miss():

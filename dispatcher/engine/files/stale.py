@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from collections.abc import Mapping
 
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.superseded import Superseded
-from dispatcher.engine.session import Session
+from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.disk import disk_errors
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Files, StaleOutputs
 
 FAILURE_FILE = "tag_failure_"
@@ -31,10 +30,10 @@ class StaleFiles:
         movable: dict[str, int] = {}
         staying: dict[str, int] = {}
         for task, files in home.items():
-            if not task.stale and not task.leftovers:
+            if not task.stale and not task.earlier_files:
                 continue
             current = {*dict(files), *(each.path for each in task.spec.inputs)}
-            for earlier, found in ((task.stale, movable), (task.leftovers if succeeded else (), staying)):
+            for earlier, found in ((task.stale, movable), (task.earlier_files if succeeded else (), staying)):
                 for name, mtime in earlier:
                     if name not in current and not name.endswith("/"):
                         found[paths.join(task.spec.folder, name)] = mtime
@@ -66,7 +65,7 @@ class StaleFiles:
             log.warn(f"left in place, although an earlier version or attempt made them: {log.some(left)}")
         return moved
 
-    @functools.cached_property
+    @until_next_admission
     def _in_use(self) -> set[str]:
         """What a listed task reads, or shares a folder with and has as a result."""
         state, shared = self._session.state, self._session.shared_folders

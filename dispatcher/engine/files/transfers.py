@@ -12,13 +12,13 @@ from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from dispatcher.contexts.transfer import Meter
+from dispatcher.engine.backlog import Backlog
 from dispatcher.engine.files import checkpoints
 from dispatcher.engine.files.download import Downloader, Haul
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.sending import Sender
 from dispatcher.engine.outage import Activity
 from dispatcher.engine.rules import retries, verdicts
-from dispatcher.engine.rules.backlog import Backlog
 from dispatcher.engine.rules.lifecycle import Receipt
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.session import Session
@@ -26,7 +26,7 @@ from dispatcher.engine.target import Target
 from dispatcher.helpers import log, paths
 from dispatcher.model import Cause, Parcel
 from dispatcher.record import entries
-from dispatcher.record.state import JobState, TaskState
+from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.values import Phase
 
 T = TypeVar("T")
@@ -86,8 +86,8 @@ class Transfers:
     def is_busy(self) -> bool:
         """Whether anything is under way, or due to come home."""
         state = self._session.state
-        due = itertools.chain(state.finished.values(), state.logs_due.values())
-        return not self.is_idle or (state.run is not None and any(map(self._may_come, due)))
+        due = itertools.chain(state.finished, state.logs_due)
+        return not self.is_idle or (self._target.folder is not None and any(map(self._may_come, due)))
 
     @property
     def bytes_moved(self) -> int:
@@ -104,8 +104,7 @@ class Transfers:
         self._down.harvest()
 
     def start_upload(self) -> None:
-        lacking = any(tree.lacks for tree in self._session.state.trees.values())
-        if self._up.is_free and (self._upload or self._backlog.unsent or lacking):
+        if self._up.is_free and (self._upload or self._backlog.unsent or self._target.stock.lacks):
             self._upload = self._upload or self._next_upload()
             self._up.start(self._upload)
 
@@ -132,11 +131,11 @@ class Transfers:
     def start_download(self, inputs_are_due: bool = False) -> None:
         state = self._session.state
         is_gathering = bool(state.live) and self._session.now() < self._gather_until
-        if self._down.is_free and state.run is not None and not is_gathering:
+        if self._down.is_free and self._target.folder and not is_gathering:
             hold_back_shared = inputs_are_due or self._upload is not None
-            if tasks := self._next_to_come(state.finished.values(), hold_back_shared):
+            if tasks := self._next_to_come(state.finished, hold_back_shared):
                 self._fetch(self.downloader.results, tasks)
-            elif tasks := self._next_to_come(state.logs_due.values(), hold_back_shared):
+            elif tasks := self._next_to_come(state.logs_due, hold_back_shared):
                 self._fetch(self.downloader.logs, tasks)
 
     def fetch_checkpoints(self) -> None:
@@ -147,7 +146,7 @@ class Transfers:
             record.add(*self._target.outage.wait_out(lambda: self.downloader.checkpoints(tasks)))
 
     def only_remote_checkpoints(self) -> list[TaskState]:
-        tasks = self._session.state.tasks.values() if self._holding.has_copies and self._session.state.run else ()
+        tasks = self._session.state.tasks.values() if self._holding.has_copies and self._target.folder else ()
         return [task for task in tasks if task.checkpoint.is_remote]
 
     def close(self) -> None:
@@ -163,21 +162,23 @@ class Transfers:
 
     def bytes_to_send(self) -> int:
         """For a plan: of the inputs of the tasks that are waiting to be sent."""
-        state, waiting = self._session.state, self._backlog.unsent
+        state, waiting, stock = self._session.state, self._backlog.unsent, self._target.stock
         trees = (state.trees[tree] for tree in {task.tree for task in waiting})
-        common = [Parcel(tree.id, ".", tree.common) for tree in trees if not tree.sent]
-        return self.sender.bytes_to_send(common + [self._holding.parcel_of(task) for task in waiting if not task.sent])
+        common = [Parcel(tree.id, ".", tree.common) for tree in trees if tree.id not in stock.trees]
+        return self.sender.bytes_to_send(
+            common + [self._holding.parcel_of(task) for task in waiting if task.id not in stock.tasks]
+        )
 
     def _next_upload(self) -> Callable[[], entries.Sent]:
-        state, waiting = self._session.state, self._backlog.unsent
+        state, waiting, stock = self._session.state, self._backlog.unsent, self._target.stock
         uids: list[str] = []
         trees: list[str] = []
         parcels: list[Parcel] = []
         resuming: dict[TaskState, Parcel] = {}
-        restored = {tree.id: sorted(tree.lacks) for tree in state.trees.values() if tree.lacks}
+        restored = {tree: sorted(names) for tree, names in stock.lacks.items()}
         for tree_id, names in restored.items():
             log.warn(f"the common input {log.some(names)} is gone from the run's folder, and is sent again")
-            gone = state.trees[tree_id].lacks
+            gone = stock.lacks[tree_id]
             parcels.append(
                 Parcel(tree_id, ".", tuple(each for each in state.trees[tree_id].common if each.path in gone))
             )
@@ -191,11 +192,11 @@ class Transfers:
                 break
             digests.update(new)
             tree = state.trees[task.tree]
-            if not tree.sent and tree.id not in trees:
+            if tree.id not in stock.trees and tree.id not in trees:
                 trees.append(tree.id)
                 parcels.append(Parcel(tree.id, ".", tree.common))
             uids.append(waiting.popleft().uid)
-            own = Parcel(task.tree, task.spec.folder, ()) if task.sent else self._holding.parcel_of(task)
+            own = Parcel(task.tree, task.spec.folder, ()) if task.id in stock.tasks else self._holding.parcel_of(task)
             if task.checkpoint.is_due_out:
                 resuming[task] = own
             else:
@@ -207,7 +208,7 @@ class Transfers:
             saved = {task.uid: checkpoints.as_inputs(work_dir, task) for task in resuming}
             more = [self._holding.with_checkpoint(task, own, saved[task.uid]) for task, own in resuming.items()]
             self.sender.send(run, parcels + more, repeated, self._up.meter)
-            return entries.Sent(uids, trees, restored, saved)
+            return entries.Sent(uids, trees, restored, saved, self._target.site)
 
         return send
 
@@ -248,7 +249,9 @@ class Transfers:
             self.receipts[name] = Receipt(found, now)
         judged, lost = [], []
         for task, failure in haul.failures:
-            if failure.cause is Cause.LOST_OUTPUT and verdicts.outputs_may_be_late(task, now, self._policy):
+            if failure.cause is Cause.LOST_OUTPUT and verdicts.outputs_may_be_late(
+                record.state.job_of(task), now, self._policy
+            ):
                 self._fetch_after[task.uid] = now + LATE_OUTPUT_PAUSE
                 continue
             judged.append(retries.after_failure(task, failure, self._policy))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from dispatcher.engine.session import Session
 from dispatcher.record import entries, results
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import TaskState
 
 if TYPE_CHECKING:
     import asyncio
@@ -60,14 +60,14 @@ class Announcer:
 
     def _due(self) -> Iterator[TaskState]:
         """A cancel does not wait for callbacks. The next run makes them."""
-        tasks = self._session.state.unannounced.values() if self._callback and not self._session.cancelling else ()
+        tasks = self._session.state.unannounced if self._callback and not self._session.cancelling else ()
         return (task for task in tasks if task.is_listed and task.uid not in self._raised_for)
 
     def _call(self, task: TaskState) -> bool:
         """Call back, or look in on the coroutine of an earlier turn. Says whether the call is over."""
         assert self._callback
         if self._awaiting is None:
-            value = self._callback(results.result_of(task, self._session.shared_folders))
+            value = self._callback(results.result_of(self._session.state, task, self._session.shared_folders))
             if not inspect.isawaitable(value):
                 return True
             self._awaiting = task, self._schedule(value)

@@ -18,7 +18,7 @@ from dispatcher.errors import RemoteError
 from dispatcher.helpers import log
 from dispatcher.model import Cause, Presence
 from dispatcher.record import entries
-from dispatcher.record.state import JobState
+from dispatcher.record.rows import JobState
 
 LOG_TAIL = 4000
 MARK_PAUSE = 1.0
@@ -50,8 +50,9 @@ class Closer:
                 raise RemoteError(jobs[0].reason)
 
     def revoke(self, tags: list[str]) -> None:
-        self._target.revoke({*self._session.state.revoked, *tags})
-        self._session.record.add(entries.Revoked(self._session.now(), tags))
+        assert self._target.folder
+        self._target.revoke({*self._target.folder.revoked, *tags})
+        self._session.record.add(entries.Revoked(self._session.now(), tags, self._target.site))
         self._observer.expect_news()
 
     def cancel_strays(self) -> None:
@@ -100,7 +101,9 @@ class Closer:
         rescued = self._log_tails([job for job in jobs if job.replicated and job.may_return and not job.stop])
         if session.record.writable:  # Otherwise this is a command that only looks.
             self._make_sure_they_stay_down([job for job in jobs if not verdicts.speaks_for_itself(job, policy)])
-        found = self._gather_evidence([job for job in jobs if verdicts.needs_evidence(job, policy)], receipts, rescued)
+        found = self._gather_evidence(
+            [job for job in jobs if verdicts.needs_evidence(session.state, job, policy)], receipts, rescued
+        )
         judged: list[entries.Verdict] = []
         causes: dict[str, Cause | None] = {}
         for job in jobs:
@@ -109,7 +112,7 @@ class Closer:
                 self.close_after[job.name] = session.now() + MARK_PAUSE
                 continue
             self.close_after.pop(job.name, None)
-            causes[job.name], of_tasks = verdicts.judge(job, evidence or Evidence(), policy, session.state.recalled)
+            causes[job.name], of_tasks = verdicts.judge(session.state, job, evidence or Evidence(), policy)
             judged += of_tasks
         if causes:
             session.record.add(entries.Judged(session.now(), judged, causes))
@@ -119,7 +122,7 @@ class Closer:
         self._target.overwrite_claims([job for job in jobs if not job.fenced])
         self._tell_scheduler([job for job in jobs if job.name not in self.cancelled and _may_be_in_the_queue(job)])
         unknown = [job.id for job in jobs if job.id and job.presence is Presence.GONE and not job.stop]
-        if unknown and not self._policy.can_fence:
+        if unknown and not self._policy.traits.can_fence:
             log.warn(
                 f"{type(self._target.machine).__name__} does not know job {log.some(unknown, 20)}, "
                 "whose tasks run again. If the region or the account has changed, it may still be live in the old one, "
@@ -134,7 +137,7 @@ class Closer:
         target, state = self._target, self._session.state
         self._observer.read_events(jobs)
         # Tags are the truth: a script can die between writing one and saying so.
-        tags = target.tags_among(task.tag for job in jobs for task, _ in job.held())
+        tags = target.tags_among(task.tag for job in jobs for task in state.held_by(job))
         marks = target.marks() if any(job.replicas for job in jobs) else Counter()
         tails = self._log_tails([job for job in jobs if job.id and not job.stop])
         evidence = {}

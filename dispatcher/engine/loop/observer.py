@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterable
 
+from dispatcher.engine.backlog import Backlog
 from dispatcher.engine.loop.purges import Purges
 from dispatcher.engine.outage import Activity
 from dispatcher.engine.rules import vanished
@@ -13,9 +14,9 @@ from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.helpers import log
 from dispatcher.model import Cause, Observation, Presence
-from dispatcher.record import entries, events, format1
+from dispatcher.record import entries, events
 from dispatcher.record.entries import Sighting
-from dispatcher.record.state import JobState
+from dispatcher.record.rows import JobState
 from dispatcher.record.values import Phase, Stage
 from dispatcher.script import layout
 
@@ -24,8 +25,8 @@ FIRST_QUERY = 1.0
 
 
 class Observer:
-    def __init__(self, session: Session, target: Target, purges: Purges) -> None:
-        self._session, self._target, self._purges = session, target, purges
+    def __init__(self, session: Session, target: Target, purges: Purges, backlog: Backlog) -> None:
+        self._session, self._target, self._purges, self._backlog = session, target, purges, backlog
         self.queried = self.read = 0.0  # When the last of each that succeeded began.
         self._interval = session.request.options.check_interval
         self._started = self._last_news = session.now()
@@ -95,7 +96,7 @@ class Observer:
         news = {}
         for job in jobs:
             if lines := events.whole_lines(files.get(layout.events(job.name), b"")):
-                news[job.name] = (job.offset + len(lines), format1.events(os.fsdecode(lines)))
+                news[job.name] = (job.offset + len(lines), events.parse(os.fsdecode(lines)))
         if news:
             self._last_news = session.now()
             session.record.add(entries.Events(self._last_news, news))
@@ -144,11 +145,11 @@ class Observer:
 
     def _pause_between_reads(self, now: float, cost: float) -> float:
         """A short run ends when its tasks do, and a long one stays quiet."""
-        longest = self._interval
+        longest, for_silence, for_age = self._interval, 0.06 * (now - self._last_news), 0.01 * (now - self._started)
         if self._target.context.nearby:  # Cheap enough to keep a workstation's slots filled, however long the run.
             longest = min(longest, max(0.5, 200 * cost))
-        for_silence = 0.06 * (now - self._last_news)
-        for_age = 0.01 * (now - self._started)
+            if self._backlog.queues:  # Work waits for a job's end.
+                for_age = min(for_age, 10 * cost)
         # With thousands of tasks to go, the end is not near, and fewer, larger batches leave them the CPU.
         for_size = min(0.3, 1e-4 * self._session.state.counts[Phase.LIVE])
         return min(max(FIRST_READ, for_silence, for_age, for_size), longest)

@@ -8,7 +8,7 @@ from dispatcher.engine.rules import retries
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.record import entries
-from dispatcher.record.state import JobState, TaskState
+from dispatcher.record.rows import JobState, TaskState
 from dispatcher.script import layout
 
 
@@ -19,8 +19,8 @@ class Pools:
     def offer(self, jobs: list[JobState]) -> None:
         """Only once a job's intent is on the disk, or another job might run a task that the record knows nothing of."""
         context, run = self._target.context, self._target.run
-        pools = {job.pool for job in jobs if job.pool}
-        seats = {layout.seat(job.pool.id, job.seat): f"{job.name} 0\n".encode() for job in jobs if job.pool}
+        pools = {self._session.state.pools[job.pool] for job in jobs}
+        seats = {layout.seat(job.pool, job.seat): f"{job.name} 0\n".encode() for job in jobs}
         counts = {pool.id: 1 + max(job.seat for job in pool.jobs if job.id) for pool in pools}
         context.write(run, seats)  # First: a job takes a missing seat for a list that has run dry.
         context.write(run, {layout.pool(pool_id): f"{count}\n".encode() for pool_id, count in counts.items()})
@@ -29,8 +29,8 @@ class Pools:
     def reclaim(self, tasks: Sequence[TaskState]) -> list[TaskState]:
         """Try for the claims of open tasks, record who has each, and return those that no job has ever had."""
         state = self._session.state
-        claims = {task: layout.task_claim(task.job.name, task.number) for task in tasks if task.job}
-        reachable = [name for task, name in claims.items() if task.job and not task.job.was_refused]
+        claims = {task: layout.task_claim(task.job, task.number) for task in tasks if task.job}
+        reachable = [name for task, name in claims.items() if task.job and not state.jobs[task.job].was_refused]
         holders = self._holders(reachable) if reachable else {}
         taken = {task.uid: holders[name] for task, name in claims.items() if holders.get(name) in state.live}
         self._session.record.add(entries.TaskClaims([task.uid for task in tasks if task.uid not in taken], taken))

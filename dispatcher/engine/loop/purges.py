@@ -49,7 +49,7 @@ class Purges:
             raise RemoteError(f"the run's folder in {address} keeps vanishing; is something removing it?")
         target.cancel(in_queue)
         log.warn(f"{target.run.id} is gone from {address}; tasks whose results are not home run again")
-        session.record.add(entries.RunRetired(session.now(), clean=True))
+        session.record.add(entries.RunRetired(session.now(), clean=True, site=target.site))
         self._forget_what_was_sent()
         self._count += 1
         self._missing_since = None
@@ -60,6 +60,6 @@ class Purges:
         if not session.record.writable:
             return
         log.warn(f"something has removed files of {target.run.id} from {target.context.address}; inputs are sent again")
-        session.record.add(retries.after_thinning(session.state))
+        session.record.add(retries.after_thinning(session.state, target.site))
         self._forget_what_was_sent()
         target.prepare(target.run)

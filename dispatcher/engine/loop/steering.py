@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dispatcher.engine.rules.backlog import Backlog
+from dispatcher.engine.backlog import Backlog
 from dispatcher.engine.rules.room import our_jobs
 from dispatcher.engine.session import Session
 from dispatcher.helpers import log
 from dispatcher.record import entries
 from dispatcher.record.lock import Message
 from dispatcher.record.orders import Deed, Order, Orders
-from dispatcher.record.state import State, TaskState
+from dispatcher.record.rows import TaskState
+from dispatcher.record.state import State
 from dispatcher.record.values import Cancel, Phase, Stage
 
 
@@ -34,7 +35,7 @@ class Steering:
         tasks = affected_by(order, state)
         uids = [task.uid for task in tasks]
         if order.deed is Deed.RETRY:
-            if state.run and any(task.is_listed and task.uid in state.logs_due for task in tasks):
+            if state.open_runs and any(task.is_listed and task.logs_are_due for task in tasks):
                 return False  # Its logs and its checkpoint come home first.
             record.add(entries.Renewed(uids))
             return True
@@ -44,7 +45,7 @@ class Steering:
             record.add(
                 entries.Cancelled(uids, Cancel.THIS_RUN), entries.Draining([job.name for job in our_jobs(state)])
             )
-        self._backlog.drop_cancelled(state)
+        self._backlog.clear()  # The tasks that were to share their jobs are grouped again.
         log.info("starting no more tasks" if order.deed is Deed.DRAIN else f"cancelling {log.count(len(uids), 'task')}")
         return True
 
@@ -62,7 +63,7 @@ def affected_by(order: Order, state: State) -> list[TaskState]:
 
 def is_under_way(state: State) -> bool:
     """Whether a cancelled task is still running, or a job that is not wanted still in the queue."""
-    for task in state.recalled.values():
-        if task.job and (task.job.stage is Stage.STOPPING or task.number in task.job.attempts):
+    for task in state.recalled:
+        if (job := state.job_of(task)) and (job.stage is Stage.STOPPING or task.number in job.attempts):
             return True
     return any(job.is_draining and job.stage in (Stage.QUEUED, Stage.STOPPING) for job in state.live.values())

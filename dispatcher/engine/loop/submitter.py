@@ -9,13 +9,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from dispatcher.contexts.transfer import Meter, Outbox, StoppedError
+from dispatcher.engine.backlog import Backlog
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.sending import cache_size_of
 from dispatcher.engine.loop.observer import Observer
 from dispatcher.engine.outage import FIRST_PAUSE, Activity
 from dispatcher.engine.resume import hashes, intents
 from dispatcher.engine.rules import pools, retries, room
-from dispatcher.engine.rules.backlog import Backlog, Group
+from dispatcher.engine.rules.grouping import Group
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.rules.quota import Quota
 from dispatcher.engine.session import Session
@@ -25,7 +26,8 @@ from dispatcher.helpers import log
 from dispatcher.model import Cause, Launch, Member, Presence, Run, Seat
 from dispatcher.record import entries
 from dispatcher.record.entries import Sighting
-from dispatcher.record.state import JobState, Pool
+from dispatcher.record.rows import JobState
+from dispatcher.record.state import Pool
 from dispatcher.record.values import Allocation
 from dispatcher.script import render
 
@@ -89,11 +91,11 @@ class Submitter:
     def open_run(self) -> None:
         """Make sure that there is a run folder, which the record knows of first."""
         record, target, address = self._session.record, self._target, self._target.machine.address
-        if record.state.run is None:
-            record.add(entries.RunOpened(target.new_run().id, address, ready=False))
-        if record.state.run and not record.state.run.ready:
+        if target.folder is None:
+            record.add(entries.RunOpened(target.new_run().id, address, ready=False, site=target.site))
+        if target.folder and not target.folder.ready:
             target.prepare(target.run)
-            record.add(entries.RunOpened(target.run.id, address, ready=True))
+            record.add(entries.RunOpened(target.run.id, address, ready=True, site=target.site))
             self._has_set_access = True
         if not self._has_set_access and not record.state.live:  # The setting may have changed since it was made.
             target.context.set_access(target.run)
@@ -244,6 +246,7 @@ class Submitter:
             common_outputs=launch.backward_common,
             allocation=allocation,
             seat=launch.seat,
+            heeds_recalls=not machine.replicated(launch.resources),
             cluster=machine.cluster(),
             outputs_optional=self._session.request.allows_absent_outputs,
         )

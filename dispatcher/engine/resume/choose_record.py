@@ -18,7 +18,7 @@ from dispatcher.record import entries, folders, outline
 from dispatcher.record.file_lock import FileLock
 from dispatcher.record.lock import BusyError
 from dispatcher.record.record import Record, paths_in
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Ending, Phase
 
 CHOOSING_PATIENCE = 600
@@ -68,7 +68,7 @@ class Choice(NamedTuple):
 def choose(request: Request, kin: Kin) -> Choice:
     """A name picks its record. A name that is new takes up a nameless record of the same tasks, if there is one."""
     work_dir, name = request.work_dir, request.name
-    records = outline.records_near(work_dir, request.reach, name)
+    records = outline.records_near(work_dir, request.reach_of(kin.specs), name)
     nameless, kindred = [each for each in records if not each.state.name], related(records, kin)
     if name:
         candidates = [each for each in records if each.state.name == name] + [

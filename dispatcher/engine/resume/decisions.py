@@ -23,7 +23,7 @@ from dispatcher.model import Input, TaskSpec
 from dispatcher.record import results
 from dispatcher.record.entries import Row
 from dispatcher.record.record import Record
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import Stock, TaskState
 from dispatcher.record.values import Cancel, Ending, Phase
 
 _UNDER_WAY = (Phase.LIVE, Phase.FINISHED)
@@ -81,8 +81,9 @@ class _Case:
 class Circumstances(NamedTuple):
     scan: Scan
     neighbours: Sequence[Record]  # The work dir's other records.
-    failed_before: set[str]  # The failures that the user has had a chance to see.
+    failed_before: set[TaskState]  # The failures that the user has had a chance to see.
     moving: bool  # To another machine.
+    stock: Stock
 
 
 class Decider:
@@ -92,19 +93,20 @@ class Decider:
         self, session: Session, holding: Holding, circumstances: Circumstances, olds: Sequence[TaskState | None]
     ) -> None:
         self.request, self.state, self.holding = session.request, session.state, holding
-        self.scan, neighbours, self.failed_before, self.moving = circumstances
-        ours = set(olds)
+        self.scan, neighbours, self.failed_before, self.moving, _ = circumstances
+        self.before, self.stock = session.before, circumstances.stock
+        ours = {*olds, *self.state.listed[: session.admitted]}
         self.unlisted = [task for task in self.state.tasks.values() if task not in ours]
         unfinished = [task for task in self.unlisted if task.is_unfinished]
         elsewhere = [task for each in neighbours for task in each.state.tasks.values() if task.is_unfinished]
         resuming = not {old.phase for old in olds if old}.isdisjoint(_UNDER_WAY)
         self.edits = Edits(session, holding, resuming, _busy_since(unfinished + elsewhere))
         self.results = Results(session, neighbours, ours, holding.has_copies)
-        self.rivals = Rivals(unfinished, elsewhere, self.state, self.request.options.on_change)
-        settings = self.state.settings
+        self.rivals = Rivals(unfinished, elsewhere, self.request.options.on_change)
+        settings = self.before.settings
         self.resources_changed = settings is None or self.request.resources.serialize() != settings.resources
         self.is_polling = self.request.options.exit_on_submit and (
-            self.state.ending is Ending.LEFT or (settings is not None and settings.polling)
+            self.before.ending is Ending.LEFT or (settings is not None and settings.polling)
         )
         self.common_changes: dict[str, Changes] = {}
         self.amended: dict[str | None, list[Row]] = defaultdict(list)
@@ -112,15 +114,6 @@ class Decider:
         self.uncollected: list[str] = []
         self.parts_due: list[str] = []
         self.incomplete: list[str] = []  # The absent outputs of tasks that count as finished.
-
-    def is_plainly_finished(self, task: TaskState) -> bool:
-        """For a task that is listed just as it is recorded: whether none of the rules has anything to say to it."""
-        spec, request = task.spec, self.request
-        if task.phase is not Phase.COLLECTED or task.part or request.options.rerun or not spec.outputs:
-            return False
-        if task.env != request.envs[spec.needs.profile] or (task.job and task.job.outputs_optional):
-            return False
-        return self.results.has_own_files(task)
 
     def decide(self, spec: TaskSpec, key: str, old: TaskState | None) -> Decision:
         decision = self._decide_again(spec, key, old) if old else self._decide_new(spec)
@@ -179,12 +172,12 @@ class Decider:
 
     def _if_forced(self, case: _Case) -> Decision | None:
         # A `rerun` that was interrupted goes on, instead of throwing its own work away.
-        return case.replace("rerun was asked for") if self.request.options.rerun and not self.state.forced else None
+        return case.replace("rerun was asked for") if self.request.options.rerun and not self.before.forced else None
 
     def _if_description_changed(self, case: _Case) -> Decision | None:
         """The command, the outputs or the environment. If work is at stake, only the user can say what that means."""
         old, answer = case.old, self.request.options.on_change
-        is_running = case.phase is Phase.LIVE and old.uid not in self.state.failing
+        is_running = case.phase is Phase.LIVE and not old.is_failing
         is_part_way = case.phase in (Phase.PENDING, Phase.LIVE) and old.has_checkpoint
         at_stake = is_running or is_part_way or case.phase in (Phase.COLLECTED, Phase.FINISHED)
         # A task that failed is usually being mended, so its finished steps count unless the user says otherwise.
@@ -233,7 +226,8 @@ class Decider:
 
     def _never_written(self, task: TaskState) -> list[str]:
         """The outputs that a task of a completed run was let off, and that are still not there."""
-        if not (task.job and task.job.outputs_optional and self.edits.is_of_a_completed_run(task)):
+        job = self.state.job_of(task)
+        if not (job and job.outputs_optional and self.edits.is_of_a_completed_run(task)):
             return []
         came = dict(task.files)
         lacking = [each for each in task.spec.outputs if not paths.select(each, came)]
@@ -291,7 +285,9 @@ class Decider:
 
     def _cannot_be_sent(self, task: TaskState, inputs: tuple[Input, ...]) -> bool:
         """Whether files that it was hashed with must go out again, and results have taken their place."""
-        if not self.holding.has_copies or (task.sent and not self.moving and not self.state.trees[task.tree].lacks):
+        if not self.holding.has_copies or (
+            task.id in self.stock.tasks and not self.moving and task.tree not in self.stock.lacks
+        ):
             return False
         now = (*inputs, *self.common_changes_in(task.tree).inputs)
         then = (*task.spec.inputs, *self.state.trees[task.tree].common)
@@ -303,11 +299,11 @@ class Decider:
             return _CANCELLED[task.cancel]
         if phase is Phase.FAILED:
             cancelled = results.is_cancelled(task)
-            was_shown = (cancelled or task.uid in self.failed_before) and not self.is_polling
-            if mended or was_shown or (cancelled and self.state.ending is Ending.CANCELLED):
+            was_shown = (cancelled or task in self.failed_before) and not self.is_polling
+            if mended or was_shown or (cancelled and self.before.ending is Ending.CANCELLED):
                 self.renewed.append(task.uid)
                 return Decision(Treatment.RUN, "it was cancelled" if cancelled else "it failed")
-        was_cut_short = phase is Phase.PENDING and task.retries_spent and self.state.ending is Ending.FAILED
+        was_cut_short = phase is Phase.PENDING and task.retries_spent and self.before.ending is Ending.FAILED
         if phase is Phase.ABANDONED or (was_cut_short and (mended or not self.is_polling)):
             self.renewed.append(task.uid)
             return _AS_IT_STANDS[Phase.PENDING]
@@ -319,7 +315,7 @@ def _is_one_result(name: str, spec: TaskSpec) -> bool:
 
 
 def _busy_since(tasks: list[TaskState]) -> dict[str, float]:
-    return {task.spec.folder: task.job.created for task in tasks if task.job and task.phase in _UNDER_WAY}
+    return {task.spec.folder: task.job_created for task in tasks if task.job and task.phase in _UNDER_WAY}
 
 
 def _keeps_its_steps(old: TaskState, spec: TaskSpec) -> bool:

@@ -16,7 +16,7 @@ from dispatcher.engine.session import Session
 from dispatcher.helpers import paths
 from dispatcher.helpers.lookup import Listing, Patterns
 from dispatcher.model import Input
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Ending, Phase
 
 
@@ -36,13 +36,13 @@ class Edits:
     def __init__(self, session: Session, holding: Holding, resuming: bool, busy_since: Mapping[str, float]) -> None:
         """`busy_since` has the folders where another submission's task is under way, and since when."""
         self._request, self._state, self._resuming = session.request, session.state, resuming
-        self._holding, self._busy_since = holding, busy_since
+        self._holding, self._busy_since, self._ending = holding, busy_since, session.before.ending
 
     def is_of_a_completed_run(self, task: TaskState) -> bool:
         """Completing a few tasks does not complete the run around them, nor a stage the script that goes on."""
         if not task.completed or self._resuming:
             return False
-        return task.job is None or self._busy_since.get(task.spec.folder, 0) < task.job.created
+        return task.job is None or self._busy_since.get(task.spec.folder, 0) < task.job_created
 
     def was_started_here(self, task: TaskState) -> bool:
         return not self._holding.has_copies and task.job is not None and not self.is_of_a_completed_run(task)
@@ -50,15 +50,15 @@ class Edits:
     @functools.cached_property
     def _written(self) -> dict[str, int]:
         """The files that have come home, with the times they had then."""
-        written = dict(self._state.common_files) if self._state.ending is not Ending.COMPLETE else {}
+        written = dict(self._state.common_files) if self._ending is not Ending.COMPLETE else {}
         for task in self._state.tasks.values():
             if not self.is_of_a_completed_run(task):
                 folder = task.spec.folder
-                written.update((paths.join(folder, name), time) for name, time in task.leftovers + task.files)
+                written.update((paths.join(folder, name), time) for name, time in task.earlier_files + task.files)
         return written
 
     def _span(self, task: TaskState) -> tuple[float, float]:
-        return in_place.span_of(task, self._state.home.host)
+        return in_place.span_of(task, self._state)
 
     @functools.cached_property
     def _arriving(self) -> dict[tuple[str, str], float]:

@@ -25,10 +25,10 @@ def of_job(keys: Iterable[str]) -> str:
     return fingerprint(sorted(keys), 10)
 
 
-def keys_of(specs: Iterable[TaskSpec], common: tuple[Input, ...]) -> list[str]:
-    """The tasks' hashes. Identical tasks are two tasks, so a repeat gets a suffix."""
+def keys_of(specs: Iterable[TaskSpec], common: tuple[Input, ...], earlier: Iterable[str] = ()) -> list[str]:
+    """The tasks' hashes. Identical tasks are two tasks, so a repeat, of an `earlier` key too, gets a suffix."""
     digest = of_common(common)
-    seen: Counter[str] = Counter()
+    seen = Counter(key.partition("x")[0].rstrip("~") for key in earlier)
     keys = []
     for spec in specs:
         key = of_task(spec, digest)

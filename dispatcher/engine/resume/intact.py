@@ -6,13 +6,14 @@ import contextlib
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 from dispatcher.engine.session import Session
 from dispatcher.helpers import paths
 from dispatcher.helpers.lookup import Patterns
 from dispatcher.record.record import Record
-from dispatcher.record.state import TaskState
+from dispatcher.record.rows import TaskState
+from dispatcher.record.state import State
 from dispatcher.record.values import Files, Phase
 
 
@@ -24,21 +25,6 @@ class Results:
         self._request, self._state, self._ours = session.request, session.state, ours
         self._states = [session.state, *(record.state for record in neighbours)]
         self._shared_faults: dict[int, str] = {}
-
-    def has_own_files(self, task: TaskState) -> bool:
-        """Where no other task has ever written, it is enough that they are there, which is quicker to ask."""
-        if self._has_others:
-            return not self.fault_in_own_files(task)
-        folder = task.spec.folder
-        for name, _ in task.files:  # noqa: SIM110  # A generator for each task costs as much as the look.
-            if not os.access(f"{self._root}/{folder}/{name}", os.F_OK):
-                return False
-        return True
-
-    @functools.cached_property
-    def _has_others(self) -> bool:
-        groups = (self._state.tasks.values(), *(job.members for job in self._state.jobs.values()))
-        return len(self._states) > 1 or not all(map(self._ours.issuperset, groups))
 
     def fault_in_own_files(self, task: TaskState) -> str:
         spec = task.spec
@@ -56,9 +42,9 @@ class Results:
         if task.part is None or task.part.due:
             return ""
         shared = task.part.maybe
-        if id(shared) not in self._shared_faults:  # Thousands of tasks may have one and the same.
-            self._shared_faults[id(shared)] = self._fault_in_common(task, shared)
-        return self._fault_in_common(task, task.part.files) or self._shared_faults[id(shared)] or self._replaced(task)
+        if shared not in self._shared_faults:  # Thousands of tasks may have one and the same.
+            self._shared_faults[shared] = self._fault_in_common(task, self._state.shared_parts[shared])
+        return self._fault_in_common(task, task.part.files) or self._shared_faults[shared] or self._replaced(task)
 
     def _replaced(self, task: TaskState) -> str:
         """By a copy that came home later from tasks that ran without this one, and that had not been given its part."""
@@ -91,7 +77,7 @@ class Results:
         return ""  # Its user may edit a result.
 
     def _was_written_over(self, task: TaskState, path: str, mtime: int, now: int) -> bool:
-        ran_at = _ran_at(task)
+        ran_at = task.job_created
         for brought, other_ran_at in self._others.brought.get(path, {}).items():
             if brought == now or (other_ran_at > ran_at and brought != mtime):
                 return True
@@ -102,27 +88,25 @@ class Results:
     def _others(self) -> _Others:
         """Every version of every task of the work dir that is not in this submission."""
         ours = {task.first_uid for task in self._state.tasks.values() if task in self._ours}
-        found: dict[TaskState, None] = {}
-        for state in self._states:
-            found.update(dict.fromkeys(state.tasks.values()))
-            found.update((task, None) for job in state.jobs.values() for task in job.members)
-        return _Others(task for task in found if task.first_uid not in ours)
+        known = ((task, state) for state in self._states for task in state.versions if task.job or not task.is_dropped)
+        return _Others({task: state for task, state in known if task.first_uid not in ours})
 
 
 class _Others:
     """What some tasks wrote, each time with when the latest of their jobs was submitted."""
 
-    def __init__(self, tasks: Iterable[TaskState]) -> None:
+    def __init__(self, tasks: Mapping[TaskState, State]) -> None:
         self.brought: dict[str, dict[int, float]] = defaultdict(dict)  # By path and modification time.
         self._declared: dict[tuple[str, str], float] = {}  # By folder and pattern.
         self._in_parts: dict[str, float] = {}
         seen_lists = set()
-        for task in sorted(tasks, key=_ran_at, reverse=True):
-            folder, ran_at = task.spec.folder, _ran_at(task)
-            files = {paths.join(folder, name): mtime for name, mtime in task.leftovers + task.files}
+        for task in sorted(tasks, key=lambda task: task.job_created, reverse=True):
+            folder, ran_at = task.spec.folder, task.job_created
+            files = {paths.join(folder, name): mtime for name, mtime in task.earlier_files + task.files}
             if task.part:
-                maybe = () if id(task.part.maybe) in seen_lists else task.part.maybe  # Thousands may have the same.
-                seen_lists.add(id(task.part.maybe))
+                shared = (tasks[task], task.part.maybe)  # Thousands may have the same.
+                maybe = () if shared in seen_lists else tasks[task].shared_parts[task.part.maybe]
+                seen_lists.add(shared)
                 files = dict(maybe + task.part.files) | files
             for path, mtime in files.items():
                 self.brought[path].setdefault(mtime, ran_at)
@@ -135,7 +119,3 @@ class _Others:
 
     def latest_unfinished_writer(self, path: str) -> float:
         return max([self._in_parts.get(path, 0), *(self._declared[each] for each in self._patterns.covering(path))])
-
-
-def _ran_at(task: TaskState) -> float:
-    return task.job.created if task.job else 0

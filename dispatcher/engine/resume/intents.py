@@ -68,7 +68,7 @@ def _read_files(target: Target, run: Run, names: list[str]) -> Iterator[list[Ent
     files = target.outage.wait_out(lambda: target.context.read(run, dict.fromkeys(names, 0))) if names else {}
     for name, data in files.items():
         file = journal.Journal(Path(run.id, name))
-        yield list(decode(file, file.parse(data.splitlines(keepends=True)), State()))
+        yield list(decode(file, file.parse(data.splitlines(keepends=True))))
 
 
 def merge(record: Record, intents: Iterable[Intent]) -> None:
@@ -76,11 +76,10 @@ def merge(record: Record, intents: Iterable[Intent]) -> None:
     for _, tree, rows, launch in intents:
         if any(name in state.jobs for name in launch.jobs):
             continue  # It broke off before its submit, and a later launch has taken some of its names.
-        homes = (task.job for row in rows if (task := state.tasks.get(row.uid)))
-        if any(job and job.created > launch.time for job in homes):
+        if any(state.tasks[row.uid].job_created > launch.time for row in rows if row.uid in state.tasks):
             continue  # The same, with some of its tasks.
-        if state.run and not state.run.ready:
-            record.add(entries.RunOpened(state.run.id, state.run.address, ready=True))
+        if not (run := state.runs[launch.run]).ready:
+            record.add(entries.RunOpened(run.id, run.address, ready=True, site=run.site))
         new = [row for row in rows if row.uid not in state.tasks]
         known = [row for row in rows if row.uid in state.tasks]
         started_over = [row for row in known if row.tag_number > state.tasks[row.uid].tag_number]

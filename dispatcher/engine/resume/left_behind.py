@@ -32,5 +32,6 @@ def warn_of(work_dir: Path, is_ours: Callable[[TaskSpec], bool]) -> None:
 def _jobs_under_way(record: Record, is_ours: Callable[[TaskSpec], bool]) -> list[str]:
     if journal.last_line(record.path).get("ending") == Ending.COMPLETE.value:  # Most are, and need no replay.
         return []
-    tasks = (task for task in record.catch_up().state.tasks.values() if task.phase in (Phase.LIVE, Phase.FINISHED))
-    return sorted({task.job.id or task.job.name for task in tasks if task.job and is_ours(task.spec)})
+    state = record.catch_up().state
+    tasks = (task for task in state.tasks.values() if task.phase in (Phase.LIVE, Phase.FINISHED))
+    return sorted({state.jobs[task.job].id or task.job for task in tasks if task.job and is_ours(task.spec)})

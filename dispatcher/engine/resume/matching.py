@@ -5,30 +5,18 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
 
-from dispatcher.engine.resume import hashes
 from dispatcher.engine.resume.overlap import Writers, written
-from dispatcher.model import Input, TaskSpec
-from dispatcher.record.state import State, TaskState
+from dispatcher.model import TaskSpec
+from dispatcher.record.rows import TaskState
 
 
-def is_as_listed(specs: Sequence[TaskSpec], common: tuple[Input, ...], state: State) -> bool:
-    """Whether these are the very tasks of the latest request, so that their hashes need not be worked out again."""
-    if specs != [task.spec for task in state.listed]:
-        return False
-    # A driver may be killed after adding new versions and before listing them. The list then still has the old ones.
-    if not all(task.is_listed and not task.rare.new_key for task in state.listed):
-        return False
-    trees = state.trees.keys() if len(state.trees) == 1 else {task.tree for task in state.listed}
-    return all(hashes.content(state.trees[tree].common) == hashes.content(common) for tree in trees)
-
-
-def match(specs: Sequence[TaskSpec], keys: Sequence[str], state: State) -> list[TaskState | None]:
+def match(specs: Sequence[TaskSpec], keys: Sequence[str], recorded: Sequence[TaskState]) -> list[TaskState | None]:
     """By hash; else by command, the most alike first; else an unfinished task whose command has been changed."""
-    by_key = {task.key: task for task in state.tasks.values()}
+    by_key = {task.key: task for task in recorded}
     olds = [by_key.pop(key, None) for key in keys]
-    if None not in olds or not state.tasks:
+    if None not in olds or not recorded:
         return olds
-    pairs = _Pairs(specs, olds, state)
+    pairs = _Pairs(specs, olds, recorded)
     pairs.by(lambda spec: (spec.folder, spec.steps, spec.outputs, spec.forward))
     pairs.by(lambda spec: (spec.folder, spec.steps, spec.outputs))
     pairs.by(lambda spec: (spec.folder, spec.steps, spec.forward))
@@ -54,10 +42,10 @@ def is_mended(new: TaskSpec, old: TaskSpec) -> bool:
 class _Pairs:
     """Fills in `olds`."""
 
-    def __init__(self, specs: Sequence[TaskSpec], olds: list[TaskState | None], state: State) -> None:
+    def __init__(self, specs: Sequence[TaskSpec], olds: list[TaskState | None], recorded: Sequence[TaskState]) -> None:
         self._specs, self._olds = specs, olds
         taken = set(olds)
-        self._free = dict.fromkeys(task for task in state.tasks.values() if task not in taken)
+        self._free = dict.fromkeys(task for task in recorded if task not in taken)
 
     def by(self, likeness: Callable[[TaskSpec], Hashable], among: Callable[[TaskState], bool] = bool) -> None:
         alike: dict[Hashable, deque[TaskState]] = defaultdict(deque)

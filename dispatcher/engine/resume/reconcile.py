@@ -5,18 +5,19 @@ from __future__ import annotations
 import functools
 import os
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.resume import hashes, matching
-from dispatcher.engine.resume.decisions import FINISHED, Circumstances, Decider, Decision, Treatment
+from dispatcher.engine.resume.decisions import Circumstances, Decider, Decision, Treatment
 from dispatcher.engine.session import Session
 from dispatcher.errors import ChangeError
 from dispatcher.helpers import log, paths
-from dispatcher.model import TaskSpec
+from dispatcher.model import Input, TaskSpec
 from dispatcher.record import entries
 from dispatcher.record.entries import Entry, Row
-from dispatcher.record.state import TaskState, Tree
+from dispatcher.record.rows import Tree
 from dispatcher.record.values import Ending
 
 MOST_CLASHES = 5
@@ -35,7 +36,7 @@ class Reconciliation:
     def counts(self) -> Counter[Treatment]:
         return Counter(decision.treatment for decision in self.decisions)
 
-    def require_answers(self, specs: list[TaskSpec]) -> None:
+    def require_answers(self, specs: Sequence[TaskSpec]) -> None:
         if not self.counts[Treatment.ASK] and not self.clashes:
             return
         asked: dict[str, list[str]] = defaultdict(list)
@@ -66,28 +67,20 @@ class _Reconciler:
     def __init__(self, session: Session, holding: Holding, circumstances: Circumstances) -> None:
         self.request, self.state = session.request, session.state
         self.scan, self.moving = circumstances.scan, circumstances.moving
-        self.is_as_listed = matching.is_as_listed(self.request.specs, self.scan.common, self.state)
-        if self.is_as_listed:
-            self.olds = list[TaskState | None](self.state.listed)
-        else:
-            self.olds = matching.match(self.request.specs, self.keys, self.state)
+        self.specs, self.start = self.scan.specs, session.admitted
+        self.admitted = dict.fromkeys(self.state.listed[: self.start])
+        self.keys = self._keys_of(self.specs, self.scan.common)
+        recorded = [task for task in self.state.tasks.values() if task not in self.admitted]
+        self.olds = matching.match(self.specs, self.keys, recorded)
         self.decider = Decider(session, holding, circumstances, self.olds)
 
-    @functools.cached_property
-    def keys(self) -> list[str]:
-        if self.is_as_listed:
-            return [task.key for task in self.state.listed]
-        return hashes.keys_of(self.request.specs, self.scan.common)
+    def _keys_of(self, specs: Iterable[TaskSpec], common: tuple[Input, ...]) -> list[str]:
+        return hashes.keys_of(specs, common, earlier=(task.key for task in self.admitted))
 
     def run(self) -> Reconciliation:
         decider = self.decider
         result = Reconciliation(forced=self.request.options.rerun, moving=self.moving, clashes=decider.rivals.clashes)
-        for index, (spec, old) in enumerate(zip(self.request.specs, self.olds, strict=True)):
-            is_the_same = old and spec is old.spec and (self.is_as_listed or self.keys[index] == old.key)
-            if old and is_the_same and decider.is_plainly_finished(old):
-                result.decisions.append(FINISHED)
-            else:
-                result.decisions.append(decider.decide(spec, self.keys[index], old))
+        result.decisions = list(map(decider.decide, self.specs, self.keys, self.olds))
         fresh = {index: each.version for index, each in enumerate(result.decisions) if each.version}
         self._check_inputs(fresh)
         if decider.incomplete:
@@ -105,8 +98,8 @@ class _Reconciler:
             found += self._add(fresh, uids, decisions)
         for env, rows in decider.amended.items():
             found += [entries.TasksAmended(batch, env=env) for batch in Row.batches(rows)]
-        if uids != [task.uid for task in self.state.listed]:
-            found.append(entries.Listed(uids))
+        if uids != [task.uid for task in self.state.listed[self.start :]]:
+            found.append(entries.Listed(uids, self.start))
         if decider.renewed:
             found.append(entries.Renewed(decider.renewed))
         if decider.uncollected:
@@ -124,18 +117,23 @@ class _Reconciler:
                 log.warn(line)
 
     def _is_earlier_stage(self, decisions: list[Decision]) -> bool:
-        if self.state.ending is Ending.COMPLETE or self.decider.parts_due or self.decider.amended.keys() - {None}:
+        if (
+            self.start
+            or self.state.ending is Ending.COMPLETE
+            or self.decider.parts_due
+            or self.decider.amended.keys() - {None}
+        ):
             return False
         is_behind = all(old and old.completed and not old.is_listed for old in self.olds)
         return is_behind and all(decision.treatment is Treatment.KEEP for decision in decisions)
 
     def _add(self, fresh: dict[int, TaskSpec], uids: list[str], decisions: list[Decision]) -> list[Entry]:
         """The entries for new tasks and versions, whose uids it fills in."""
-        specs, keys, added = self.request.specs, self.keys, list[Entry]()
+        specs, keys, added = self.specs, self.keys, list[Entry]()
         latest = next(reversed(self.state.trees.values()), None)
         common = self.decider.common_changes_in(latest.id).inputs if latest else self.scan.common
         if common != self.scan.common or any(spec != specs[index] for index, spec in fresh.items()):
-            keys = hashes.keys_of((fresh.get(index, spec) for index, spec in enumerate(specs)), common)
+            keys = self._keys_of((fresh.get(index, spec) for index, spec in enumerate(specs)), common)
         if latest and hashes.content(latest.common) == hashes.content(common) and self._fit(latest, fresh):
             tree = latest.id
         else:
@@ -167,7 +165,11 @@ class _Reconciler:
     def _fit(self, tree: Tree, fresh: dict[int, TaskSpec]) -> bool:
         """Only a pure addition, in folders of its own, may join a tree: it must meet no other task's files."""
         there = [task for task in self.state.tasks.values() if task.tree == tree.id]
-        if tree.has_old_versions or any(self.olds[index] for index in fresh) or not set(self.olds).issuperset(there):
+        if (
+            tree.has_old_versions
+            or any(self.olds[index] for index in fresh)
+            or not {*self.olds, *self.admitted}.issuperset(there)
+        ):
             return False
         folders = {task.spec.folder for task in there}
         return folders.isdisjoint(paths.shared_folders([*folders, *{spec.folder for spec in fresh.values()}]))

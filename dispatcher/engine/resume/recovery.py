@@ -17,7 +17,8 @@ from dispatcher.helpers import log
 from dispatcher.record import entries, outline
 from dispatcher.record.entries import Row
 from dispatcher.record.record import Record, paths_in
-from dispatcher.record.state import Part, State, TaskState
+from dispatcher.record.rows import Part, TaskState
+from dispatcher.record.state import State
 from dispatcher.record.values import Home, Phase
 from dispatcher.script import layout
 
@@ -33,8 +34,8 @@ def check_home(record: Record) -> None:
         is_copy = any(not path.samefile(record.path) for path in originals)
     else:
         is_copy = not state.home.is_same(home)
-    if state.run and is_copy:
-        _leave_run_to(record, f"{state.home.host}:{state.home.path}")
+    for site in list(state.open_runs) if is_copy else ():
+        _leave_run_to(record, site, f"{state.home.host}:{state.home.path}")
     record.add(entries.Moved(home))
 
 
@@ -48,19 +49,19 @@ def check_owner(record: Record, target: Target) -> None:
     except (KeyError, ValueError):
         return  # It has been purged, which the observer sees to.
     if owner.identity not in state.identities and not owner.is_same(state.home):
-        _leave_run_to(record, f"{owner.host}:{owner.path}")
+        _leave_run_to(record, target.site, f"{owner.host}:{owner.path}")
     elif owner != state.home and record.writable:
         wait_out(lambda: target.prepare(target.run))
 
 
-def _leave_run_to(record: Record, owner: str) -> None:
+def _leave_run_to(record: Record, site: str, owner: str) -> None:
     log.warn(f"this is a copy of {owner}, whose jobs and remote files stay its own; what is not home here runs again")
-    record.add(entries.RunRetired(time.time(), clean=False))
+    record.add(entries.RunRetired(time.time(), clean=False, site=site))
 
 
-def is_within_sight(record: Record, target: Target) -> bool:
+def is_within_sight(target: Target) -> bool:
     """Whether this machine has the run's folder and its kind of scheduler, perhaps under another name."""
-    run, address = record.state.run, target.machine.address
+    run, address = target.folder, target.machine.address
     if run is None or run.address == address:
         return True
     same_scheduler = run.address.split()[0] == address.split()[0]
@@ -70,9 +71,9 @@ def is_within_sight(record: Record, target: Target) -> bool:
 
 
 def take_new_name(record: Record, target: Target) -> None:
-    run = record.state.run
+    run = target.folder
     if run and run.address != target.machine.address:
-        record.add(entries.RunOpened(run.id, target.machine.address, ready=True))
+        record.add(entries.RunOpened(run.id, target.machine.address, ready=True, site=target.site))
 
 
 def merge_intents(record: Record, target: Target) -> None:
@@ -84,7 +85,7 @@ def adopt_orphan(record: Record, target: Target, kin: Kin) -> bool:
     """Take up a run of these tasks that this very work dir began, and that no record names."""
     home = record.state.home
     siblings = target.outage.wait_out(lambda: target.context.siblings(target.run_named(run_prefix(home))))
-    unknown = set(siblings) - record.state.known_runs
+    unknown = set(siblings) - record.state.runs.keys()
     for other in outline.all_in(record.work_dir) if unknown else ():
         unknown -= other.runs
     candidates = {}
@@ -97,8 +98,8 @@ def adopt_orphan(record: Record, target: Target, kin: Kin) -> bool:
         return False
     latest = max(candidates, key=lambda run_id: candidates[run_id][-1].launch.time)
     log.warn(f"the record of run {latest} is lost; rebuilding it from the run's folder")
-    record.add(entries.RunRetired(time.time(), clean=True))
-    record.add(entries.RunOpened(latest, target.machine.address, ready=True))
+    record.add(entries.RunRetired(time.time(), clean=True, site=target.site))
+    record.add(entries.RunOpened(latest, target.machine.address, ready=True, site=target.site))
     intents.merge(record, candidates[latest])
     return True
 
@@ -129,7 +130,7 @@ def _with_the_same_part(tasks: Iterable[TaskState]) -> Iterable[list[TaskState]]
     groups: dict[object, list[TaskState]] = defaultdict(list)
     for task in tasks:
         part = task.part
-        groups[(id(part.maybe), part.files, task.env, task.completed) if part and part.maybe else task].append(task)
+        groups[(part.maybe, part.files, task.env, task.completed) if part and part.maybe else task].append(task)
     return groups.values()
 
 
@@ -140,9 +141,11 @@ def _inherit(record: Record, tasks: list[TaskState], source: State) -> None:
     lines = [
         *(entries.TreeAdded(tree, source.trees[tree].common) for tree in new_trees),
         entries.TasksAdded([Row.of(task) for task in tasks]),
-        entries.Inherited([task.uid for task in tasks], first.env, first.completed, part.files, part.maybe),
+        entries.Inherited(
+            [task.uid for task in tasks], first.env, first.completed, part.files, source.shared_parts[part.maybe]
+        ),
         entries.Collected({task.uid: task.files for task in tasks}),
     ]
-    if announced := [task.uid for task in tasks if task.uid not in source.unannounced]:
+    if announced := [task.uid for task in tasks if not task.is_unannounced]:
         lines.append(entries.Announced(announced))
     record.add(*lines)

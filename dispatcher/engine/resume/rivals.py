@@ -8,20 +8,18 @@ from dispatcher.engine.request import OnChange
 from dispatcher.engine.resume.matching import is_mended
 from dispatcher.engine.resume.overlap import Writers
 from dispatcher.model import TaskSpec
-from dispatcher.record.state import State, TaskState
+from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Phase
 
 LONGEST_COMMAND = 60
 
 
 class Rivals:
-    def __init__(
-        self, unlisted: Iterable[TaskState], elsewhere: Iterable[TaskState], state: State, answer: OnChange | None
-    ) -> None:
+    def __init__(self, unlisted: Iterable[TaskState], elsewhere: Iterable[TaskState], answer: OnChange | None) -> None:
         """`elsewhere` are those of the work dir's other records."""
         self._writers = Writers((task.spec, task) for task in unlisted)
         self._elsewhere = Writers((task.spec, task) for task in elsewhere if task.phase in (Phase.LIVE, Phase.FINISHED))
-        self._state, self._answer = state, answer
+        self._answer = answer
         self.given_up: dict[TaskState, None] = {}
         self.clashes: list[str] = []
 
@@ -45,7 +43,7 @@ class Rivals:
         return f"it {words}"
 
     def _has_work_at_stake(self, task: TaskState) -> bool:
-        return task.phase is Phase.FINISHED or (task.phase is Phase.LIVE and task.uid not in self._state.failing)
+        return task.phase is Phase.FINISHED or (task.phase is Phase.LIVE and not task.is_failing)
 
 
 def describe(spec: TaskSpec) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 import os
 import sys
 import time
@@ -28,14 +27,12 @@ _TICK_NS = 20_000_000  # File times come from a clock that advances in ticks of 
 _COARSE_TICK_NS = 2_000_000_000  # For file systems that keep whole seconds.
 _MAY_BE_MAPPED = 1 << 20
 _MOST_NAMED = 10
-_without_inputs = operator.itemgetter(*(place for place, name in enumerate(TaskSpec._fields) if name != "inputs"))
 
 
 @dataclass
 class Scan:
-    """What was found besides the tasks' own inputs."""
-
-    common: tuple[Input, ...]
+    common: tuple[Input, ...] = ()
+    specs: list[TaskSpec] = field(default_factory=list)  # With their inputs.
     missing_common: str | None = None  # Each says which pattern has no match.
     missing: dict[int, str] = field(default_factory=dict)  # By the task's position.
     aliases: list[str] = field(default_factory=list)  # Each names two tasks' folders that links make one.
@@ -55,24 +52,20 @@ class Scan:
         return lines
 
 
-def scan(session: Session, holding: Holding) -> Scan:
-    """Fills in the inputs of the request's tasks."""
-    request, result = session.request, Scan(())
+def scan(session: Session, holding: Holding, specs: Sequence[TaskSpec]) -> Scan:
+    request, result = session.request, Scan()
     reader, links = _Reader(request, session.state), Links(str(request.work_dir))
     with disk_errors(request.work_dir):
         result.common, lacking = reader.inputs(".", request.forward_common)
         if lacking:
             result.missing_common = f"forward_common_files: {lacking} matches nothing in {request.work_dir}"
-        folders = [spec.folder for spec in request.specs]
+        folders = [spec.folder for spec in specs]
         links.require_targets(folders)
-        for index, spec in enumerate(request.specs):
-            if recorded := reader.as_recorded(spec, index):
-                request.specs[index] = recorded
-                continue
+        for index, spec in enumerate(specs):
             inputs, lacking = reader.inputs(
                 spec.folder, spec.forward, holding.logs_to_ignore(spec), reader.checkpoints(spec)
             )
-            request.specs[index] = reader.unchanged(spec, inputs)
+            result.specs.append(spec._replace(inputs=inputs))
             if lacking:
                 where = request.work_dir / spec.folder
                 result.missing[index] = f"task {index} ({spec.name or spec.folder}): input {lacking} is not in {where}"
@@ -88,7 +81,6 @@ class _Reader:
         self._is_own = request.machine.context.is_own
         self._success_file = request.success_file
         self._trusts_stamps = not request.options.rerun
-        self._special_folders = {".", *paths.above(request.success_file or ".")}  # Not all files there can be inputs.
         self._skip = set()
         self._own_output = log.files_in_use()  # These grow all through the run, so they could never be sent.
         if request.machine.context.nearby and (remote_root := request.machine.context.configured_root):
@@ -147,33 +139,9 @@ class _Reader:
             lacking = lacking or (None if matched else pattern)
         return tuple(found[name] for name in sorted(found)), lacking
 
-    def as_recorded(self, spec: TaskSpec, position: int) -> TaskSpec | None:
-        """A short cut for the usual task of a rerun: each input is a file that it names, and none has been touched."""
-        listed, folder = self._state.listed, spec.folder
-        known = listed[position].spec if position < len(listed) else None
-        if known is None or known.folder != folder:
-            known = self._known.get(folder)
-        if known is None or _without_inputs(known) != _without_inputs(spec) or folder in self._special_folders:
-            return None
-        files, names = known.inputs, spec.forward
-        if not self._trusts_stamps or not files or len(files) != len(names):
-            return None
-        try:
-            for number, file in enumerate(files):
-                if file.path != names[number] or not _is_untouched(file, os.stat(f"{self._root}/{folder}/{file.path}")):
-                    return None
-        except OSError:
-            return None
-        return known
-
     def checkpoints(self, spec: TaskSpec) -> Sequence[str]:
         known = self._known.get(spec.folder)
         return left_by(known, spec) if known and known.checkpoints else ()
-
-    def unchanged(self, spec: TaskSpec, inputs: tuple[Input, ...]) -> TaskSpec:
-        """The spec with its inputs; the record's own object if that is equal, to hold it in memory once."""
-        new = TaskSpec(*spec[:7], inputs, *spec[8:])
-        return self._known[spec.folder] if self._known.get(spec.folder) == new else new
 
     def _input(self, path: str, name: str, status: os.stat_result, cached: Input | None) -> Input:
         if name.endswith("/"):

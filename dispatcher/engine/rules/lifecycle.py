@@ -10,7 +10,8 @@ from typing import NamedTuple
 from dispatcher.engine.rules import pools, verdicts
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.model import Cause, Presence
-from dispatcher.record.state import JobState, Pool, TaskState
+from dispatcher.record.rows import JobState, TaskState
+from dispatcher.record.state import State
 from dispatcher.record.values import Stage
 
 CANCEL_AGAIN_AFTER = 30
@@ -55,17 +56,17 @@ class Moment:
     queue_full: Container[str] = ()  # For these profiles.
     busy: bool = False  # With a transfer or a callback.
     cancelling: bool = False
+    has_ungrouped: bool = False  # Pending tasks that are not in the backlog.
 
 
 @dataclass(frozen=True)
 class Demand:
     """Which tasks are still wanted."""
 
-    replaced: Container[str] = ()  # By uid, as are those that the user has cancelled.
-    recalled: Container[str] = ()
+    state: State
     has_enough: bool = False  # By `ratio_unfinished`.
     on_trial: Container[TaskState] = ()  # If there are any, the others are to wait.
-    outlooks: Mapping[Pool, pools.Outlook] = field(default_factory=dict)
+    outlooks: Mapping[str, pools.Outlook] = field(default_factory=dict)  # By pool.
 
 
 def next_move(job: JobState, demand: Demand, policy: Policy, moment: Moment) -> Move | None:
@@ -73,16 +74,16 @@ def next_move(job: JobState, demand: Demand, policy: Policy, moment: Moment) -> 
     if job.pool and move and move.verb is Verb.CLOSE:
         if not moment.cancelling and lingers(job, demand, policy):
             return None
-        if pools.open_tasks_of(job):
+        if pools.open_tasks_of(demand.state, job):
             return Move(Verb.RECLAIM)
     return move
 
 
 def lingers(job: JobState, demand: Demand, policy: Policy) -> bool:
-    if job.pool is None or job.pool not in demand.outlooks:
+    if job.pool not in demand.outlooks:
         return False
     cause = verdicts.cause_of_end(job, verdicts.Evidence(), policy)
-    return pools.should_linger(job, cause, demand.outlooks[job.pool])
+    return pools.should_linger(demand.state, job, cause, demand.outlooks[job.pool])
 
 
 def _by_stage(job: JobState, demand: Demand, policy: Policy, moment: Moment) -> Move | None:
@@ -115,25 +116,18 @@ def _give_up(job: JobState, policy: Policy, moment: Moment) -> Move | None:
 def _stop_if_unwanted(job: JobState, demand: Demand, policy: Policy) -> Move | None:
     if job.is_draining and job.stage is not Stage.RUNNING:
         return Move(Verb.WITHDRAW if _could_still_start(job, policy) else Verb.STOP, Cause.WITHDRAWN)
-    if job.pool and not demand.has_enough:
-        return _withdraw_if_nothing_is_left(job, job.pool, policy)
-    holds_any = False
-    for task in job.holding:
-        is_given_up = task.uid in demand.replaced or task.uid in demand.recalled
-        if not is_given_up and not (demand.has_enough and task.is_listed):
+    state, held = demand.state, demand.state.held_by(job)
+    if (pool := state.pool_of(job)) and not demand.has_enough:
+        # A job that is running may have taken a task since it was last heard of, and leaves by itself.
+        if pool.open or job.stage is Stage.RUNNING or (job.claimed and held):
             return None
-        holds_any = True
+        return Move(Verb.WITHDRAW if _could_still_start(job, policy) else Verb.STOP, Cause.WITHDRAWN)
+    if not all(task.is_replaced or task.is_recalled or (demand.has_enough and task.is_listed) for task in held):
+        return None
     # A script that has begun and has no task left is let to reach its end, for the sake of `append_script`.
-    if not holds_any and (job.stage is Stage.RUNNING or (job.claimed and all(task.is_done for task in job.members))):
+    if not held and (job.stage is Stage.RUNNING or (job.claimed and all(task.is_done for task in state.members(job)))):
         return None
     return Move(Verb.STOP, Cause.WITHDRAWN)
-
-
-def _withdraw_if_nothing_is_left(job: JobState, pool: Pool, policy: Policy) -> Move | None:
-    """A job that is running may have taken a task since it was last heard of, and leaves by itself."""
-    if pool.open or job.stage is Stage.RUNNING or (job.claimed and job.holding):
-        return None
-    return Move(Verb.WITHDRAW if _could_still_start(job, policy) else Verb.STOP, Cause.WITHDRAWN)
 
 
 def _withdraw_if_due(job: JobState, demand: Demand, policy: Policy, moment: Moment) -> Move | None:
@@ -144,11 +138,15 @@ def _withdraw_if_due(job: JobState, demand: Demand, policy: Policy, moment: Mome
         cause = job.cause  # The scheduler says that it can never start.
     elif queue_timeout and _has_waited(job, queue_timeout, moment):
         cause = Cause.QUEUE_TIMEOUT
-    elif demand.on_trial and job.stage is Stage.QUEUED and not any(task in demand.on_trial for task in job.members):
+    elif (
+        demand.on_trial
+        and job.stage is Stage.QUEUED
+        and not any(task in demand.on_trial for task in demand.state.members(job))
+    ):
         cause = Cause.WITHDRAWN
     else:
         return None
-    if not all(task.is_listed or task.uid in demand.replaced for task, _ in job.held()):
+    if not all(task.is_listed or task.is_replaced for task in demand.state.held_by(job)):
         return None  # It holds a task that is not this request's to give up.
     return Move(Verb.WITHDRAW if _could_still_start(job, policy) else Verb.STOP, cause)
 
@@ -201,7 +199,7 @@ def _once_out_of_the_queue(job: JobState, grace: float, policy: Policy, moment: 
         return Move(Verb.FENCE)
     if job.presence is Presence.GONE and moment.queried < job.heard and not moment.scheduler_is_away:
         return None  # Its script has spoken since it was last looked for, so it may be back in the queue.
-    all_is_written = job.presence is Presence.ENDED and not job.may_return and not policy.lags
+    all_is_written = job.presence is Presence.ENDED and not job.may_return and not policy.traits.lags
     return _close(job, policy, moment) if job.exit or all_is_written or _has_waited(job, grace, moment) else None
 
 
@@ -209,7 +207,7 @@ def _close(job: JobState, policy: Policy, moment: Moment) -> Move | None:
     """Close the job, once all that it left can be read."""
     if moment.now < moment.close_after.get(job.name, 0):
         return None
-    if policy.needs_receiving and job.presence is Presence.ENDED:
+    if policy.traits.needs_receiving and job.presence is Presence.ENDED:
         receipt = moment.receipts.get(job.name)
         grace = min(policy.grace, STOP_GRACE) if job.stop else policy.grace
         if receipt is None:
@@ -222,7 +220,7 @@ def _close(job: JobState, policy: Policy, moment: Moment) -> Move | None:
 
 
 def _could_still_start(job: JobState, policy: Policy) -> bool:
-    return policy.can_fence and not job.claimed and not job.fenced
+    return policy.traits.can_fence and not job.claimed and not job.fenced
 
 
 def _has_waited(job: JobState, seconds: float, moment: Moment) -> bool:

@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dispatcher.helpers import paths
-from dispatcher.record.state import JobState, Part, State, TaskState
+from dispatcher.record.rows import Part, TaskState
+from dispatcher.record.state import State
 
 _NEIGHBOURS = 200  # How many of the tasks that ended next are asked about a file that is gone.
 
@@ -161,13 +162,13 @@ def missing_files(
 
 def last_of_each_job(tasks: list[TaskState]) -> list[TaskState]:
     """If it ran alone. Only its part is sure to be in what the job handed back: a later task may remove a file."""
-    by_job: dict[JobState | None, list[TaskState]] = defaultdict(list)
+    by_job: dict[str | None, list[TaskState]] = defaultdict(list)
     for task in sorted(tasks, key=lambda task: _span(task)[1]):
         by_job[task.job].append(task)
     return [each[-1] for each in by_job.values() if len(each) == 1 or not _overlap(each[-1], each[-2])]
 
 
-def made_anew(tasks: list[TaskState], skew: float) -> dict[TaskState, str]:
+def made_anew(state: State, tasks: list[TaskState], skew: float) -> dict[TaskState, str]:
     """For each task whose part went with a file that a later task then had to create again, that file."""
     latest: dict[tuple[tuple[str, str], str], TaskState] = {}
     for task in sorted(tasks, key=_span):
@@ -176,7 +177,7 @@ def made_anew(tasks: list[TaskState], skew: float) -> dict[TaskState, str]:
     for task in (each for each in tasks if each.is_listed and each.is_done):
         for path in _part(task).expected or ():
             if (creator := latest.get((_where(task), path))) and creator.job and task.job:
-                margin = 0 if creator.job.host == task.job.host else skew
+                margin = 0 if state.jobs[creator.job].host == state.jobs[task.job].host else skew
                 if _span(task)[1] + margin < _span(creator)[0]:
                     found[task] = path
     return found
@@ -188,7 +189,7 @@ def _part(task: TaskState) -> Part:
 
 
 def _where(task: TaskState) -> tuple[str, str]:
-    return task.job.run if task.job else "", task.tree
+    return task.run, task.tree
 
 
 def _span(task: TaskState) -> tuple[float, float]:

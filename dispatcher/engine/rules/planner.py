@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dispatcher.engine.rules import lifecycle, pools, retries, verdicts
-from dispatcher.engine.rules.backlog import Group
+from dispatcher.engine.rules.grouping import Group
 from dispatcher.engine.rules.lifecycle import Demand, Moment, Move
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.rules.room import Kind, Room, our_jobs
 from dispatcher.record import results
-from dispatcher.record.attempts import Attempt
 from dispatcher.record.entries import Verdict
-from dispatcher.record.state import JobState, State, TaskState
-from dispatcher.record.values import Cancel, Ending, Phase, Stage
+from dispatcher.record.rows import JobState, Stock, TaskState
+from dispatcher.record.state import State
+from dispatcher.record.values import Attempt, Cancel, Ending, Phase, Stage
 from dispatcher.script import layout
 
 
@@ -73,7 +73,7 @@ def plan(state: State, backlog: Queues, policy: Policy, moment: Moment) -> list[
     """What is under way comes first. Only when that needs nothing does the run go a step further, or end."""
     if actions := under_way(state, policy, moment):
         return actions
-    unoffered = [job for job in state.live.values() if job.pool and job.id and job.name not in job.pool.offered]
+    unoffered = [job for job in state.live.values() if job.pool and job.id and not job.is_offered]
     if unoffered and not moment.cancelling:
         return [Offer(unoffered)]
     action = _about_the_run(state, backlog, policy, moment)
@@ -98,7 +98,7 @@ def about_jobs(state: State, policy: Policy, moment: Moment) -> list[Handle]:
 def _demand(state: State, policy: Policy) -> Demand:
     outlooks = pools.outlooks(state.live.values()) if state.pools else {}
     on_trial = retries.tasks_on_trial(state, policy)
-    return Demand(state.replaced, state.recalled, has_enough(state, policy), on_trial, outlooks)
+    return Demand(state, has_enough(state, policy), on_trial, outlooks)
 
 
 def has_enough(state: State, policy: Policy) -> bool:
@@ -115,7 +115,7 @@ def wants_more_jobs(state: State, policy: Policy, cancelling: bool) -> bool:
 def _stops_for_a_failure(state: State, policy: Policy) -> bool:
     if not policy.stop_on_failure:
         return False
-    cancelled = sum(task.is_listed and task.phase is Phase.FAILED for task in state.cancelled.values())
+    cancelled = sum(task.is_listed and task.phase is Phase.FAILED for task in state.cancelled)
     return state.counts[Phase.FAILED] > cancelled
 
 
@@ -137,8 +137,8 @@ def _about_the_run(state: State, backlog: Queues, policy: Policy, moment: Moment
         return Finish(Ending.FAILED if state.counts[Phase.FAILED] else Ending.COMPLETE)
     if any(job.id is None for job in ours):
         return None  # What became of one submit must be known before the next.
-    room = Room(ours, policy)
-    if groups := _next_launch(state, backlog, room, moment):
+    room = Room(state, ours, policy)
+    if groups := _next_launch(state.stock_at(policy.site), backlog, room, moment):
         return Submit(groups)
     if not on_trial and (tasks := _for_more_jobs(state, backlog, room, policy, moment)):
         return TakeBack(tasks)
@@ -157,22 +157,22 @@ def _abandon_the_rest(state: State) -> Action:
     return Abandon(rest) if rest else Finish(Ending.FAILED if state.counts[Phase.FAILED] else Ending.COMPLETE)
 
 
-def _next_launch(state: State, backlog: Queues, room: Room, moment: Moment) -> list[Group]:
+def _next_launch(stock: Stock, backlog: Queues, room: Room, moment: Moment) -> list[Group]:
     """Of the kind that has the fewest jobs, among those that can go now."""
     shares = room.shares(kind for kind in backlog if moment.room.get(kind.profile))
     for kind in sorted(shares, key=lambda kind: room.jobs[kind]):
-        if launch := _first_ready(state, backlog[kind], min(shares[kind], moment.room[kind.profile])):
+        if launch := _first_ready(stock, backlog[kind], min(shares[kind], moment.room[kind.profile])):
             return launch
     return []
 
 
-def _first_ready(state: State, queue: Iterable[Group], most: float) -> list[Group]:
+def _first_ready(stock: Stock, queue: Iterable[Group], most: float) -> list[Group]:
     launch: list[Group] = []
     for group in queue:
         if len(launch) >= most or (launch and group.label != launch[0].label):
             break
         # From the end, as inputs go out in order.
-        if state.trees[group.kind.tree].lacks or any(task.needs_sending for task in reversed(group.tasks)):
+        if group.kind.tree in stock.lacks or any(map(stock.needs, reversed(group.tasks))):
             break
         launch.append(group)
     return launch
@@ -180,7 +180,7 @@ def _first_ready(state: State, queue: Iterable[Group], most: float) -> list[Grou
 
 def _for_more_jobs(state: State, backlog: Queues, room: Room, policy: Policy, moment: Moment) -> list[TaskState]:
     """Room goes to the backlog first."""
-    if state.ungrouped or any(room.for_kind(kind) and kind.profile not in moment.queue_full for kind in backlog):
+    if moment.has_ungrouped or any(room.for_kind(kind) and kind.profile not in moment.queue_full for kind in backlog):
         return []
     for pool in state.pools.values():
         is_wanted = pool.open and pool.jobs[0].allocation.profile not in moment.queue_full
@@ -191,11 +191,11 @@ def _for_more_jobs(state: State, backlog: Queues, room: Room, policy: Policy, mo
 
 def _about_tasks(state: State, policy: Policy, moment: Moment) -> list[Action]:
     decided = [*_failed_by_themselves(state, policy), *_cancelled(state), *_failed_to_append(state, policy)]
-    if policy.can_fence:
-        if unrevoked := [line for line in _revocations(state) if line not in state.revoked]:
+    if policy.traits.can_fence and (run := state.open_runs.get(policy.site)):
+        if unrevoked := [line for line in _revocations(state) if line not in run.revoked]:
             return [Revoke(unrevoked)]
-        drained = [task for job in state.live.values() if job.is_draining for task in pools.open_tasks_of(job)]
-        if unclaimed := [*filter(_is_open, _unwanted(state)), *drained]:
+        drained = [task for job in state.live.values() if job.is_draining for task in pools.open_tasks_of(state, job)]
+        if unclaimed := [*(task for task in _unwanted(state) if task.is_open), *drained]:
             return [TakeBack(list(dict.fromkeys(unclaimed)))]
         decided += _safely_revoked(state, policy, moment)
     return [Decide(decided)] if decided else []
@@ -203,7 +203,7 @@ def _about_tasks(state: State, policy: Policy, moment: Moment) -> list[Action]:
 
 def _cancelled(state: State) -> Iterator[Verdict]:
     """Once a cancelled task is in no job."""
-    for task in state.cancelled.values():
+    for task in state.cancelled:
         has_failed_otherwise = task.phase is Phase.FAILED and not results.is_cancelled(task)
         if task.phase in (Phase.PENDING, Phase.ABANDONED) or (
             has_failed_otherwise and task.cancel is Cancel.UNTIL_RETRY
@@ -214,45 +214,43 @@ def _cancelled(state: State) -> Iterator[Verdict]:
 def _failed_to_append(state: State, policy: Policy) -> Iterator[Verdict]:
     """A job's tasks answer for its `append_script`, once their results are home."""
     for job in (each for each in state.unappended.values() if each.closed is not None):
-        tasks = [task for task in map(job.task_at, job.attempts) if task.job is job and task.is_listed]
+        tasks = [
+            task for number in job.attempts if (task := state.task_at(job, number)).job == job.name and task.is_listed
+        ]
         if not any(task.phase is Phase.FINISHED for task in tasks):
             home = (task for task in tasks if task.phase is Phase.COLLECTED)
             yield from (retries.after_failed_append(task, job.append_failure, policy) for task in home)
 
 
 def _unwanted(state: State) -> list[TaskState]:
-    return [*state.replaced.values(), *state.recalled.values()]
+    return [*state.replaced.values(), *state.recalled]
 
 
 def _revocations(state: State) -> Iterator[str]:
     yield from (task.tag for task in state.replaced.values())
-    yield from (layout.recall(task.job.name, task.number) for task in state.recalled.values() if task.job)
+    yield from (layout.recall(task.job, task.number) for task in state.recalled if task.job)
     yield from (layout.drain(job.name) for job in state.live.values() if job.is_draining)
-
-
-def _is_open(task: TaskState) -> bool:
-    return task.job is not None and task.job.pool is not None and task in task.job.pool.open
 
 
 def _safely_revoked(state: State, policy: Policy, moment: Moment) -> Iterator[Verdict]:
     """Let go of the replaced and recalled tasks that are not running, and never will in that job."""
-    for task, job, attempt in _with_attempts(_unwanted(state)):
-        if job.stage is Stage.STOPPING or (task.number < 0 and task.uid in state.recalled):
+    for task, job, attempt in _with_attempts(state, _unwanted(state)):
+        if job.stage is Stage.STOPPING or (task.number < 0 and task.is_recalled):
             continue
         if attempt:
             is_safe = attempt.end is not None
         else:  # A job that has not begun is sure to see the revocation; one that is running may see it late.
-            is_safe = moment.read - state.revoked_at > (policy.grace if job.claimed or job.pool else 0)
+            is_safe = moment.read - state.runs[job.run].revoked_at > (policy.grace if job.claimed or job.pool else 0)
         if is_safe:
             yield retries.after_recall(task, attempt)
 
 
 def _failed_by_themselves(state: State, policy: Policy) -> Iterator[Verdict]:
     """A task that has failed for good need not wait for the rest of its job. In a pool, no failed task need."""
-    for task, job, attempt in _with_attempts(state.failing.values()):
+    for task, job, attempt in _with_attempts(state, state.failing):
         if job.stage in (Stage.STOPPING, Stage.ENDED) or not task.spec.errlog or attempt is None:
             continue  # It is judged with its job, whose log then has its last words.
-        if task.uid in state.recalled or not verdicts.is_plainly_own_fault(job, attempt, policy):
+        if task.is_recalled or not verdicts.is_plainly_own_fault(job, attempt, policy):
             continue
         if job.pool and pools.may_be_the_nodes_fault(job, attempt):
             continue
@@ -261,7 +259,7 @@ def _failed_by_themselves(state: State, policy: Policy) -> Iterator[Verdict]:
             yield verdict
 
 
-def _with_attempts(tasks: Iterable[TaskState]) -> Iterator[tuple[TaskState, JobState, Attempt | None]]:
+def _with_attempts(state: State, tasks: Iterable[TaskState]) -> Iterator[tuple[TaskState, JobState, Attempt | None]]:
     for task in tasks:
         assert task.job
-        yield task, task.job, task.job.attempts.get(task.number)
+        yield task, state.jobs[task.job], state.jobs[task.job].attempts.get(task.number)

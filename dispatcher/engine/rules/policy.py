@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dispatcher.config import units
 from dispatcher.engine.request import Request
@@ -15,6 +16,19 @@ from dispatcher.script import header
 
 DEFAULT_RETRIES = 3
 _ONLY_FOR_THE_DRIVER = ("group_size", "max_jobs", "queue_timeout", "wait_time")
+
+
+class Traits(NamedTuple):
+    """What a site's machine is like."""
+
+    is_one_host: bool = False
+    can_fence: bool = True
+    can_claim_tasks: bool = True
+    lags: bool = True
+    jobs_share_a_disk: bool = True
+    needs_receiving: bool = False
+    forgets_cancelled_elements: bool = False
+    terminated_cause: Cause = Cause.LOST
 
 
 @dataclass(frozen=True)
@@ -49,28 +63,24 @@ class Policy:
     cpus: int = 1
     gpus: int = 0
 
-    # What the machine is like.
-    is_one_host: bool = False
+    # Where it holds.
+    site: str = ""
+    traits: Traits = Traits()  # noqa: RUF009
     host_cpus: int = 0  # If jobs are to keep to these together.
-    can_fence: bool = True
-    can_claim_tasks: bool = True
-    lags: bool = True
-    jobs_share_a_disk: bool = True
-    needs_receiving: bool = False
-    forgets_cancelled_elements: bool = False
-    terminated_cause: Cause = Cause.LOST
 
     profiles: Mapping[str, Policy] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
-    def of(cls, request: Request) -> Policy:
+    def of(cls, request: Request, site: str, traits: Traits) -> Policy:
         profiles: dict[str, Policy] = {}
         for name in request.all_resources:
-            profiles[name] = cls._of_profile(request, name, profiles)
+            profiles[name] = cls._of_profile(request, site, traits, name, profiles)
         return profiles[""]
 
     @classmethod
-    def _of_profile(cls, request: Request, name: str, profiles: Mapping[str, Policy]) -> Policy:
+    def _of_profile(
+        cls, request: Request, site: str, traits: Traits, name: str, profiles: Mapping[str, Policy]
+    ) -> Policy:
         machine, resources, options = request.machine, request.all_resources[name], request.options
         strategy, sized = resources.strategy, copy.copy(resources)
         if resources.fills_a_job:
@@ -101,14 +111,8 @@ class Policy:
             slots=resources.slots,
             cpus=resources.cpu_per_node,
             gpus=resources.gpu_per_node,
-            is_one_host=machine.is_one_host,
-            can_fence=machine.context.live,
-            can_claim_tasks=machine.context.live and machine.context.has_task_claims,
-            lags=machine.context.lags,
-            jobs_share_a_disk=not machine.context.fetches_inputs,
-            needs_receiving=machine.needs_receiving,
-            forgets_cancelled_elements=machine.forgets_cancelled_elements,
-            terminated_cause=machine.terminated_cause,
+            site=site,
+            traits=traits,
             profiles=profiles,
         )
 
@@ -118,7 +122,7 @@ class Policy:
 
     @property
     def pooled(self) -> bool:
-        return self.wants_pool and self.can_claim_tasks and not self.replicated
+        return self.wants_pool and self.traits.can_claim_tasks and not self.replicated
 
     @property
     def has_pools(self) -> bool:
@@ -128,6 +132,6 @@ class Policy:
         """If one was asked for, and cannot be had."""
         if all(each.pooled == each.wants_pool for each in self.profiles.values()):
             return None
-        if not self.can_claim_tasks:
+        if not self.traits.can_claim_tasks:
             return "jobs here share no disk or store in which to claim tasks"
         return "each job is several copies of its script, which must all run the same tasks"

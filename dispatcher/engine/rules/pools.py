@@ -13,9 +13,9 @@ from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.rules.room import Kind, Room
 from dispatcher.helpers.digests import fingerprint
 from dispatcher.model import Cause
-from dispatcher.record.attempts import Attempt
-from dispatcher.record.state import JobState, Pool, State, TaskState
-from dispatcher.record.values import Stage
+from dispatcher.record.rows import JobState, TaskState
+from dispatcher.record.state import Pool, State
+from dispatcher.record.values import Attempt, Stage
 from dispatcher.script.layout import TaskEnd
 
 LEAST_PATIENCE = 5  # Failures in a row after which a job takes no more tasks.
@@ -37,8 +37,9 @@ def length_of(task: TaskState) -> float:
     return task.spec.needs.seconds
 
 
-def open_tasks_of(job: JobState) -> list[TaskState]:
-    return [task for task in job.holding if task in job.pool.open] if job.pool and job.pool.open else []
+def open_tasks_of(state: State, job: JobState) -> list[TaskState]:
+    pool = state.pool_of(job)
+    return [task for task in state.held_by(job) if task.is_open] if pool and pool.open else []
 
 
 @dataclass
@@ -49,8 +50,8 @@ class Outlook:
     may_succeed: bool = False  # One of them is queued, or running and has not given up.
 
 
-def outlooks(jobs: Iterable[JobState]) -> dict[Pool, Outlook]:
-    found: dict[Pool, Outlook] = defaultdict(Outlook)
+def outlooks(jobs: Iterable[JobState]) -> dict[str, Outlook]:
+    found: dict[str, Outlook] = defaultdict(Outlook)
     for job in jobs:
         if job.pool and job.stage in (Stage.QUEUED, Stage.REQUEUED, Stage.RUNNING) and not job.gave_up_on:
             found[job.pool].may_succeed = True
@@ -58,24 +59,25 @@ def outlooks(jobs: Iterable[JobState]) -> dict[Pool, Outlook]:
     return found
 
 
-def should_linger(job: JobState, cause: Cause | None, outlook: Outlook) -> bool:
+def should_linger(state: State, job: JobState, cause: Cause | None, outlook: Outlook) -> bool:
     """Whether a job that is over is better closed later. Meanwhile the others go on taking from its list."""
     if job.id is None:
         return False
-    if job.gave_up_on and outlook.may_succeed and not others_succeed(job):
+    if job.gave_up_on and outlook.may_succeed and not others_succeed(state, job):
         return True  # Only another job can tell bad tasks from a bad node.
     cost = retries.cost_of(cause)
     if cause in retries.NOBODYS_FAULT or not outlook.is_at_work:
         return False
     would_pay = cost is retries.Cost.FINAL or (cost is retries.Cost.RETRY and not job.attempts)
-    return would_pay and bool(open_tasks_of(job))
+    return would_pay and bool(open_tasks_of(state, job))
 
 
 # Bad nodes.
 
 
-def others_succeed(job: JobState) -> bool:
-    others = (each for each in job.pool.jobs if each is not job) if job.pool else ()
+def others_succeed(state: State, job: JobState) -> bool:
+    pool = state.pool_of(job)
+    others = (each for each in pool.jobs if each is not job) if pool else ()
     return any(each.last_success and each.last_success >= (job.began or 0) for each in others)
 
 
@@ -111,7 +113,7 @@ def more_jobs(pool: Pool, state: State, free: Room, policy: Policy) -> int:
     jobs = [job for job in pool.jobs if job.closed is None]
     if not jobs or any(job.is_draining for job in jobs) or any(_was_given_up(job, state) for job in pool.jobs):
         return 0
-    kind = Kind.of_job(jobs[0])
+    kind = Kind.of_job(state, jobs[0])
     if kind.profile not in policy.profiles or id_of(kind, policy) != pool.id:
         return 0
     size = room.job_size(kind, jobs[0].allocation.slots, policy)
@@ -124,13 +126,13 @@ def tasks_to_deal_again(pool: Pool, state: State, free: Room, policy: Policy) ->
     if not (more := more_jobs(pool, state, free, policy)):
         return []
     jobs = [job for job in pool.jobs if job.closed is None]
-    ours = [task for task in reversed(pool.open) if task.is_listed and _may_be_moved(task)]
+    ours = [task for task in reversed(pool.open) if task.is_listed and _may_be_moved(state.job_of(task))]
     count = min(len(ours), max(more, len(ours) * more // (len(jobs) + more)))
     return [ours[number * len(ours) // count] for number in range(count)]
 
 
-def _may_be_moved(task: TaskState) -> bool:
-    return task.job is not None and task.job.stage in (Stage.QUEUED, Stage.REQUEUED, Stage.RUNNING)
+def _may_be_moved(home: JobState | None) -> bool:
+    return home is not None and home.stage in (Stage.QUEUED, Stage.REQUEUED, Stage.RUNNING)
 
 
 def _was_given_up(job: JobState, state: State) -> bool:

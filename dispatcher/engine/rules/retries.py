@@ -9,10 +9,10 @@ from enum import Enum
 
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.model import Cause
-from dispatcher.record.attempts import Attempt
 from dispatcher.record.entries import Resend, RunThinned, Verdict
-from dispatcher.record.state import State, TaskState
-from dispatcher.record.values import Failure, Phase, Raised
+from dispatcher.record.rows import TaskState
+from dispatcher.record.state import State
+from dispatcher.record.values import Attempt, Failure, Phase, Raised
 from dispatcher.resources import Resources
 from dispatcher.script.layout import TaskEnd
 
@@ -112,7 +112,7 @@ def after_cut_off(task: TaskState, failure: Failure, policy: Policy, attempt: At
 
 def after_failed_append(task: TaskState, detail: str, policy: Policy) -> Verdict:
     """Its tag stays, so its next job runs only the script. Without a shared disk, that job would have no files."""
-    verdict = for_free(task) if policy.jobs_share_a_disk else starting_over(task)
+    verdict = for_free(task) if policy.traits.jobs_share_a_disk else starting_over(task)
     return verdict._replace(phase=Phase.FAILED, failure=Failure(Cause.APPEND, detail=detail))
 
 
@@ -148,12 +148,12 @@ def _with_lost_files(verdict: Verdict, cause: Cause, attempt: Attempt | None) ->
     return verdict._replace(resend=resend)
 
 
-def after_thinning(state: State) -> RunThinned:
+def after_thinning(state: State, site: str) -> RunThinned:
     """What is not under way starts over. So does a task whose part of the common outputs cannot be checked."""
     waiting = (task for task in state.tasks.values() if not task.is_done and task.phase is not Phase.LIVE)
     done = (task for task in state.tasks.values() if task.is_done)
     unchecked = [task.uid for task in done if task.part and task.part.due and task.part.expected is None]
-    return RunThinned({task.uid: task.tag_number + 1 for task in waiting}, unchecked)
+    return RunThinned({task.uid: task.tag_number + 1 for task in waiting}, unchecked, site)
 
 
 # Raising memory and time.
@@ -193,11 +193,11 @@ def tasks_on_trial(state: State, policy: Policy) -> set[TaskState]:
     """The first `max_initial_failures` tasks, if they have all failed and none has succeeded. The rest then wait."""
     if state.proven or len(state.tried) < policy.max_initial_failures:
         return set()
-    first = set(itertools.islice(state.tried.values(), policy.max_initial_failures))
-    return first if all(_has_failed(task, state) for task in first) else set()
+    first = {state.versions[each] for each in itertools.islice(state.tried, policy.max_initial_failures)}
+    return first if all(_has_failed(task) for task in first) else set()
 
 
-def _has_failed(task: TaskState, state: State) -> bool:
+def _has_failed(task: TaskState) -> bool:
     if task.cancel or (task.attempt and task.attempt.saved and task.attempt.result is not TaskEnd.EXIT):
         return False
-    return task.retries_spent > 0 or task.uid in state.failing
+    return task.retries_spent > 0 or task.is_failing

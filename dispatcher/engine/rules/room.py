@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from dispatcher.engine.rules import retries
 from dispatcher.engine.rules.policy import Policy
-from dispatcher.record.state import JobState, Pool, State, TaskState
+from dispatcher.record.rows import JobState, TaskState
+from dispatcher.record.state import State
 from dispatcher.record.values import Raised
 
 
@@ -27,8 +28,8 @@ class Kind(NamedTuple):
         return cls(task.tree, retries.raised_now(task, policy), needs.profile, needs.cpus > 0)
 
     @classmethod
-    def of_job(cls, job: JobState) -> Kind:
-        return cls(job.members[0].tree, job.raised, job.allocation.profile, job.allocation.has_shares)
+    def of_job(cls, state: State, job: JobState) -> Kind:
+        return cls(state.task_at(job, 0).tree, job.raised, job.allocation.profile, job.allocation.has_shares)
 
 
 def at_once(kind: Kind, tasks: Sequence[TaskState], policy: Policy) -> int:
@@ -54,19 +55,16 @@ def our_jobs(state: State) -> list[JobState]:
     """The live jobs but for those that only work on tasks that are no longer listed, which are left alone."""
 
     def is_wanted(task: TaskState) -> bool:
-        return task.is_listed or task.uid in state.replaced
+        return task.is_listed or task.is_replaced
 
-    has_work: dict[Pool, bool] = {}
+    has_work = {pool: any(map(is_wanted, pool.open)) for pool in state.pools.values()}
     ours = []
     for job in state.live.values():
-        if job.pool and job.pool.open:
-            if job.pool not in has_work:
-                has_work[job.pool] = any(map(is_wanted, job.pool.open))
-            is_ours = has_work[job.pool] or any(map(is_wanted, job.holding))
-        elif job.pool:
-            is_ours = not job.holding or any(map(is_wanted, job.holding))
+        pool, held = state.pool_of(job), state.held_by(job)
+        if pool is None:
+            is_ours = any(is_wanted(state.versions[each]) for each in job.members)
         else:
-            is_ours = any(map(is_wanted, job.members))
+            is_ours = has_work[pool] or any(map(is_wanted, held)) or not (held or pool.open)
         if is_ours:
             ours.append(job)
     return ours
@@ -75,14 +73,14 @@ def our_jobs(state: State) -> list[JobState]:
 class Room:
     """What `max_jobs`, and the CPUs of a host that all jobs share, leave beside these jobs."""
 
-    def __init__(self, jobs: Iterable[JobState], policy: Policy) -> None:
+    def __init__(self, state: State, jobs: Iterable[JobState], policy: Policy) -> None:
         self._policy = policy
         self.jobs: Counter[Kind] = Counter()
         self._by_cap: Counter[str] = Counter()
         self._cpus = 0
         self._gpus_are_dealt = False
         for job in jobs:
-            kind = Kind.of_job(job)
+            kind = Kind.of_job(state, job)
             self.jobs[kind] += 1
             self._by_cap[self._cap_of(kind)] += 1
             if not self._cap_of(kind):
@@ -93,7 +91,7 @@ class Room:
         own, cap = self._policy.for_profile(kind.profile), self._cap_of(kind)
         most = own.max_jobs if cap else self._policy.max_jobs
         room = max(0, most - self._by_cap[cap]) if most else math.inf
-        if self._policy.is_one_host and kind.has_shares and own.gpus:  # Each job would deal out the same GPUs.
+        if self._policy.traits.is_one_host and kind.has_shares and own.gpus:  # Each job would deal out the same GPUs.
             room = min(room, 0 if self._gpus_are_dealt else 1)
         return min(room, self._on_the_host(own)) if self._policy.host_cpus and not cap else room
 

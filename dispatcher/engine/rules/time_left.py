@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 
 from dispatcher.engine.rules.room import our_jobs
-from dispatcher.record.state import JobState, Pool, State, TaskState
+from dispatcher.record.rows import JobState, TaskState
+from dispatcher.record.state import State
 from dispatcher.record.values import Phase, Stage
 
 _OVERDUE = 2  # A task that has run this many times its estimate shows that nothing is known.
@@ -13,18 +14,19 @@ _OVERDUE = 2  # A task that has run this many times its estimate shows that noth
 
 def estimate(state: State, now: float, jobs_start_at_once: bool) -> float | None:
     """In seconds from `now`, a time of day. Nobody knows when a queued job starts, so none may be needed."""
-    slots: dict[Pool | JobState, int] = defaultdict(int)
+    slots: dict[str, int] = defaultdict(int)  # By pool, or by job.
     for job in our_jobs(state):
         if job.stage is Stage.RUNNING and job.claimed:
-            slots[job.pool or job] += max(1, job.allocation.slots)
+            slots[job.pool or job.name] += max(1, job.allocation.slots)
     if not slots or (state.counts[Phase.PENDING] and not jobs_start_at_once):
         return None
     usual = _mean_times(state)
-    work: dict[Pool | JobState | None, float] = defaultdict(float)
+    work: dict[str | None, float] = defaultdict(float)
     longest = 0.0
     for task in (each for each in state.listed if each.phase in (Phase.PENDING, Phase.LIVE)):
-        crew = (task.job.pool or task.job) if task.job and task.phase is Phase.LIVE else None
-        left = _left_of(task, usual.get(task.spec.needs.profile), now)
+        holder = state.job_of(task) if task.phase is Phase.LIVE else None
+        crew = (holder.pool or holder.name) if holder else None
+        left = _left_of(task, holder, usual.get(task.spec.needs.profile), now)
         if left is None or (crew is not None and crew not in slots):
             return None
         work[crew] += left
@@ -43,10 +45,10 @@ def _mean_times(state: State) -> dict[str, float]:
     return {profile: sum(each) / len(each) for profile, each in times.items()}
 
 
-def _left_of(task: TaskState, usual: float | None, now: float) -> float | None:
+def _left_of(task: TaskState, holder: JobState | None, usual: float | None, now: float) -> float | None:
     seconds = task.spec.needs.seconds or usual
     if seconds is None or (task.spec.checkpoints and task.attempts):
         return None
-    attempt = task.job.attempts.get(task.number) if task.job and task.phase is Phase.LIVE else None
+    attempt = holder.attempts.get(task.number) if holder else None
     ran = max(0, now - attempt.start) if attempt and attempt.end is None else 0
     return None if ran > _OVERDUE * seconds + 1 else max(0, seconds - ran)

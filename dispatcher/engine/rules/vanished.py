@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.model import Cause, Presence
 from dispatcher.record.entries import Sighting
-from dispatcher.record.state import JobState
+from dispatcher.record.rows import JobState
 
 
 def sighting_of_absence(job: JobState, now: float, listed_until: float) -> Sighting:
@@ -25,7 +25,7 @@ def sighting_of_absence(job: JobState, now: float, listed_until: float) -> Sight
 
 def was_cancelled_in_the_queue(job: JobState, others: Iterable[JobState], output: str, policy: Policy) -> bool:
     """Whether a job that left no trace of a start is gone from an array whose other jobs the scheduler has kept."""
-    if not policy.forgets_cancelled_elements or job.size == 1 or job.id is None:
+    if not policy.traits.forgets_cancelled_elements or job.size == 1 or job.id is None:
         return False
     if job.claimed or output or job.presence is not Presence.GONE:
         return False

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from dispatcher.engine.rules import pools, retries
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.model import Cause, Presence
-from dispatcher.record.attempts import Attempt
 from dispatcher.record.entries import Verdict
 from dispatcher.record.last_words import tidied
-from dispatcher.record.state import JobState, TaskState
-from dispatcher.record.values import Failure
+from dispatcher.record.rows import JobState, TaskState
+from dispatcher.record.state import State
+from dispatcher.record.values import Attempt, Failure
 from dispatcher.script.layout import ScriptEnd, TaskEnd
 
 _OWN_FAULTS: dict[TaskEnd | None, Cause] = {
@@ -66,9 +66,9 @@ def speaks_for_itself(job: JobState, policy: Policy) -> bool:
     return all(is_plainly_own_fault(job, each, policy) for each in failed)
 
 
-def needs_evidence(job: JobState, policy: Policy) -> bool:
+def needs_evidence(state: State, job: JobState, policy: Policy) -> bool:
     """Not if it never reached the scheduler, nor if every task has succeeded or has failed with a log of its own."""
-    held = job.held()
+    held = state.attempts_held_by(job)
     if not held or job.was_refused or not (job.id or job.claimed or job.pool):
         return False
     if not speaks_for_itself(job, policy):
@@ -83,21 +83,19 @@ def marks_may_be_late(job: JobState, evidence: Evidence, now: float, policy: Pol
     return job.exit is not None and not (job.cause or job.stop or evidence.hint)
 
 
-def outputs_may_be_late(task: TaskState, now: float, policy: Policy) -> bool:
-    return policy.lags and task.job is not None and now - task.job.heard < policy.grace
+def outputs_may_be_late(job: JobState | None, now: float, policy: Policy) -> bool:
+    return policy.traits.lags and job is not None and now - job.heard < policy.grace
 
 
-def judge(
-    job: JobState, evidence: Evidence, policy: Policy, recalled: Container[str] = ()
-) -> tuple[Cause | None, list[Verdict]]:
+def judge(state: State, job: JobState, evidence: Evidence, policy: Policy) -> tuple[Cause | None, list[Verdict]]:
     """Why the job ended early, if it did, and a verdict on each task that it still holds."""
-    cause, held = cause_of_end(job, evidence, policy), job.held()
+    cause, held = cause_of_end(job, evidence, policy), state.attempts_held_by(job)
     progressed = job.progressed or any(task.tag in evidence.tags for task, _ in held)
     # If no task was at work, they all answer for the job's end. Otherwise a broken set-up would be retried for ever.
     all_answer = job.replicated or not (progressed or any(attempt for _, attempt in held))
     if job.pool and (cause is None or job.attempts):  # Its other tasks were only not its to take.
         all_answer = False
-    on_a_bad_node = bool(job.gave_up_on) and pools.others_succeed(job)
+    on_a_bad_node = bool(job.gave_up_on) and pools.others_succeed(state, job)
     first_end = (
         min((each.end for each in job.attempts.values() if each.end), default=math.inf) if job.pool else math.inf
     )
@@ -106,7 +104,7 @@ def judge(
     for task, attempt in held:
         if task.tag in evidence.tags or (job.replicated and cause is None):
             verdicts.append(retries.after_success(task))
-        elif task.uid in recalled or (job.is_draining and (attempt is None or attempt.result is TaskEnd.REVOKED)):
+        elif task.is_recalled or (job.is_draining and (attempt is None or attempt.result is TaskEnd.REVOKED)):
             verdicts.append(retries.after_recall(task, None if job.is_draining else attempt))
         elif not (failure := _failure(task, job, attempt, cause, of_job, all_answer)):
             verdicts.append(retries.for_free(task))
@@ -146,14 +144,14 @@ def cause_of_end(job: JobState, evidence: Evidence, policy: Policy) -> Cause | N
         return evidence.hint
     if how is ScriptEnd.DONE:
         return Cause.EXIT if job.replicated and not _script_succeeded(job, evidence) else None
-    return policy.terminated_cause if how is ScriptEnd.TERMINATED else _SIGNAL_SUGGESTS.get(how, Cause.LOST)
+    return policy.traits.terminated_cause if how is ScriptEnd.TERMINATED else _SIGNAL_SUGGESTS.get(how, Cause.LOST)
 
 
 def _every_replica_succeeded(job: JobState, evidence: Evidence, policy: Policy) -> bool:
     # A scheduler also calls a job a success whose script ran nothing, or was stopped. So its word is
     # enough only where there is no channel to the job.
     scheduler_agrees = job.presence is Presence.ENDED
-    if scheduler_agrees and not policy.can_fence:
+    if scheduler_agrees and not policy.traits.can_fence:
         return True
     return _script_succeeded(job, evidence) and (scheduler_agrees or job.replicas > 0)
 

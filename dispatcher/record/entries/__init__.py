@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from dispatcher.record.entries.base import Entry
+from dispatcher.record.entries.events import Events
 from dispatcher.record.entries.files import (
     Arrived,
     CheckpointsCollected,
@@ -23,7 +24,6 @@ from dispatcher.record.entries.files import (
 from dispatcher.record.entries.jobs import (
     Claims,
     Draining,
-    Events,
     Intended,
     Judged,
     Resend,
@@ -129,5 +129,4 @@ AnyEntry = (
 
 def from_json(data: dict[str, Any]) -> Entry:
     entry: Entry = msgspec.convert(data, AnyEntry)
-    entry.share_memory()
     return entry

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from dispatcher.record.rows import TaskState
 from dispatcher.record.state import State
 
 
@@ -17,12 +18,12 @@ class Entry(msgspec.Struct, tag=True, tag_field="type"):
     def apply(self, state: State) -> None:
         """Change the state."""
 
-    def share_memory(self) -> None:
-        """After decoding: hold once the values that thousands of tasks repeat."""
-
     def to_json(self) -> dict[str, Any]:
         return {"type": type(self).__name__, **msgspec.structs.asdict(self)}
 
 
 class AboutTasks(Entry):
     uids: list[str]
+
+    def tasks(self, state: State) -> list[TaskState]:
+        return [state.tasks[uid] for uid in self.uids]

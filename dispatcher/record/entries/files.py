@@ -5,7 +5,7 @@ from __future__ import annotations
 from dispatcher.model import Input
 from dispatcher.record.entries.base import AboutTasks, Entry
 from dispatcher.record.state import State
-from dispatcher.record.values import Checkpoint, Files, LogOffset, Phase
+from dispatcher.record.values import Checkpoint, Files, LogOffset, Phase, merged
 
 
 class Sent(AboutTasks):
@@ -14,17 +14,18 @@ class Sent(AboutTasks):
     trees: list[str]
     restored: dict[str, list[str]] = {}  # noqa: RUF012  # Single common inputs that were gone, by tree.
     checkpoints: dict[str, tuple[Input, ...]] = {}  # noqa: RUF012  # By uid.
+    site: str = ""
 
     def apply(self, state: State) -> None:
+        stock = state.stock_at(self.site)
         for tree, names in self.restored.items():
-            state.trees[tree].lacks.difference_update(names)
+            if still_gone := stock.lacks.pop(tree, set()).difference(names):
+                stock.lacks[tree] = still_gone
             for task in state.tasks.values():  # What tasks had added to those files went with them.
                 if task.tree == tree and task.part and task.part.due and not task.part.wrote.keys().isdisjoint(names):
                     task.part.is_lost = True
-        for tree in self.trees:
-            state.trees[tree].sent = True
-        for uid in self.uids:
-            state.tasks[uid].sent = True
+        stock.trees.update(self.trees)
+        stock.tasks.update(task.id for task in self.tasks(state))
         for uid, inputs in self.checkpoints.items():
             state.tasks[uid].checkpoint = state.tasks[uid].checkpoint._replace(sent=inputs)
 
@@ -69,11 +70,12 @@ class Collected(Entry):
         state.arrived.clear()
         for uid, files in self.files.items():
             task = state.tasks[uid]
-            task.files, task.stale, task.leftovers, task.fetching = files, (), (), False
+            task.files, task.fetching = files, False
+            task.stale = task.earlier_files = task.earlier_checkpoints = ()
             if task.phase is not Phase.COLLECTED:
                 state.move(task, Phase.COLLECTED)
-                state.unsynced.append(task)
-                state.unannounced[task.uid] = task
+                task.is_unsynced = task.is_unannounced = True
+                state.index(task)
 
 
 class LogsCollected(Collected):
@@ -84,10 +86,10 @@ class LogsCollected(Collected):
     def apply(self, state: State) -> None:
         state.arrived.clear()
         for uid, files in self.files.items():
-            if task := state.logs_due.pop(uid, None):
+            if (task := state.tasks.get(uid)) and task.logs_are_due:
                 task.files, task.stale, task.fetching = files, (), False
-                task.stderr = self.stderr[uid]
-                state.unannounced[task.uid] = task
+                task.stderr, task.logs_are_due, task.is_unannounced = self.stderr[uid], False, True
+                state.index(task)
 
 
 class CheckpointsCollected(Entry):
@@ -101,7 +103,8 @@ class CheckpointsCollected(Entry):
         for uid, files in self.files.items():
             task = state.tasks[uid]
             task.checkpoint, task.fetching = Checkpoint(home=files or task.checkpoint.home), False
-            task.leftovers = tuple(dict(task.leftovers + files).items())
+            task.earlier_files = merged(task.earlier_files, files)
+            task.earlier_checkpoints = merged(task.earlier_checkpoints, files)
 
 
 class UsedUp(Entry):
@@ -136,6 +139,7 @@ class CommonCollected(Entry):
     shared_parts: list[tuple[list[str], list[str]]]  # Uids, and the paths that may be any of those tasks'.
     stale: list[tuple[str, str]] | None  # Tree and path. None while it is too early to judge the old versions' parts.
     moved: list[str]
+    site: str = ""
 
     def apply(self, state: State) -> None:
         state.arrived.clear()
@@ -149,12 +153,15 @@ class CommonCollected(Entry):
                 part.files, part.due, part.is_lost = _at_home(state, paths), False, False
                 part.expected = None if part.expected is None else tuple(paths)
         for uids, paths in self.shared_parts:
-            files = _at_home(state, paths)
+            maybe = state.share(_at_home(state, paths))
             for part in filter(None, (state.tasks[uid].part for uid in uids)):
-                part.maybe = files
+                part.maybe = maybe
         if self.stale is not None:
-            state.stale_common.update(self.stale)
-            state.old_parts.clear()
+            state.open_runs[self.site].stale_common.update(self.stale)
+            for task in list(state.old_parts):
+                assert task.part
+                task.part.is_old = False
+                state.index(task)
 
 
 def _at_home(state: State, paths: list[str]) -> Files:
@@ -165,4 +172,6 @@ class Synced(Entry):
     """Everything collected so far is on the disk itself."""
 
     def apply(self, state: State) -> None:
+        for task in state.unsynced:
+            task.is_unsynced = False
         state.unsynced.clear()

@@ -6,9 +6,9 @@ from enum import Enum
 from typing import NamedTuple
 
 from dispatcher.model import Cause, Presence, Seat
-from dispatcher.record import events
 from dispatcher.record.entries.base import Entry
-from dispatcher.record.state import JobState, Part, Pool, State, TaskState
+from dispatcher.record.rows import JobState, Part, TaskState
+from dispatcher.record.state import State
 from dispatcher.record.values import Allocation, Failure, Phase, Raised
 from dispatcher.script.layout import TaskEnd
 
@@ -28,7 +28,7 @@ class Intended(Entry):
     common_outputs: tuple[str, ...]
     allocation: Allocation = Allocation()
     seat: Seat | None = None  # Of the first job, in a pool.
-    script_format: int = 2
+    heeds_recalls: bool = True
     cluster: str = ""  # That gives out the ids, if the machine knows.
     outputs_optional: bool = False  # The jobs do not check for them.
 
@@ -38,45 +38,38 @@ class Intended(Entry):
 
     def apply(self, state: State) -> None:
         for element, (name, uids) in enumerate(self.jobs.items()):
-            _, job_hash, number = name.split("-")
+            tasks = [state.tasks[uid] for uid in uids]
             job = JobState(
                 name=name,
-                job_hash=job_hash,
                 run=self.run,
                 launch=self.launch,
                 element=element,
                 size=len(self.jobs),
                 scope=self.scope,
-                env=self.env,
                 raised=self.raised,
                 replicated=self.replicated,
-                members=[state.tasks[uid] for uid in uids],
+                heeds_recalls=self.heeds_recalls,
+                members=[task.id for task in tasks],
                 created=self.time,
                 since=self.time,
                 allocation=self.allocation,
-                script_format=self.script_format,
                 cluster=self.cluster,
                 outputs_optional=self.outputs_optional,
+                pool=self.seat.pool if self.seat else "",
+                seat=self.seat.number + element if self.seat else 0,
             )
-            if self.seat:
-                job.pool = state.pools.setdefault(self.seat.pool, Pool(self.seat.pool))
-                job.seat = self.seat.number + element
-                job.pool.jobs.append(job)
-                job.pool.seats = max(job.pool.seats, job.seat + 1)
-            state.jobs[name] = state.live[name] = job
-            state.job_numbers[job_hash] = max(state.job_numbers[job_hash], int(number))
-            for position, task in enumerate(job.members):
+            state.add_job(job)
+            for number, task in enumerate(tasks):
                 if not task.is_done:
-                    self._hand_over(task, job, position)
+                    state.hand_over(task, job, number, is_open=self.seat is not None)
                     state.move(task, Phase.LIVE)
-            state.trees[job.members[0].tree].sent = True
+                    state.runs[self.run].stock.tasks.add(task.id)
+                    self._describe(task)
+            state.runs[self.run].stock.trees.add(tasks[0].tree)
         state.common_due = True
 
-    def _hand_over(self, task: TaskState, job: JobState, number: int) -> None:
-        job.hold(task, number)
-        if job.pool:
-            job.pool.open[task] = None
-        task.env, task.raised, task.sent = self.env, self.raised, True
+    def _describe(self, task: TaskState) -> None:
+        task.env, task.raised = self.env, self.raised
         task.submitted = task.submitted or self.time_of_day
         task.required = () if self.outputs_optional else None
         if self.common_outputs:
@@ -117,21 +110,6 @@ class Seen(Entry):
             job.cause, job.code, job.may_return = seen.cause, seen.code, seen.may_return
 
 
-class Events(Entry):
-    """Lines from jobs' event files, with the offset that each file has now been read to."""
-
-    time: float
-    news: dict[str, tuple[int, str]]
-
-    def apply(self, state: State) -> None:
-        for name, (offset, text) in self.news.items():
-            job = state.jobs[name]
-            job.offset, job.heard = offset, self.time
-            if job.presence is Presence.GONE:
-                job.since = self.time
-            events.apply(state, job, text, self.time)
-
-
 class Claims(Entry):
     """What came of the driver's fencing."""
 
@@ -145,8 +123,8 @@ class Claims(Entry):
         for name, holder in self.holders.items():
             job = state.jobs[name]
             job.fenced, job.claimed = False, True
-            if holder and (events.whole_id(job, holder) != job.id or job.presence is Presence.WAITING):
-                events.follow(job, holder, self.time)
+            if holder and (job.whole_id(holder) != job.id or job.presence is Presence.WAITING):
+                job.follow(holder, self.time)
 
 
 class Stopping(Entry):
@@ -225,7 +203,7 @@ class Judged(Entry):
 def _assign(state: State, task: TaskState, verdict: Verdict) -> None:
     if verdict.retries_spent > task.retries_spent:
         state.note_tried(task)
-        if task.uid in state.failing:
+        if task.is_failing:
             state.own_failures += 1
     if verdict.tag_number != task.tag_number:
         state.arrived.clear()  # Those files may be of the result that has just been given up.
@@ -233,13 +211,14 @@ def _assign(state: State, task: TaskState, verdict: Verdict) -> None:
         if task.part:
             task.part.is_lost = False
     if task.job and verdict.failure and verdict.failure.cause is Cause.APPEND:
-        state.unappended.pop(task.job.name, None)
+        state.note_append_failure(state.jobs[task.job], "")
     if verdict.resend is not Resend.NOTHING:
-        task.sent = False
+        for run in state.open_runs.values():
+            run.stock.tasks.discard(task.id)
+            if verdict.resend is Resend.OWN_AND_COMMON:
+                run.stock.trees.discard(task.tree)
         if task.attempt and task.attempt.result is TaskEnd.LOST_FOLDER:
             task.checkpoint = task.checkpoint._replace(is_remote=False, sent=None)
-    if verdict.resend is Resend.OWN_AND_COMMON:
-        state.trees[task.tree].sent = False
     task.attempts, task.retries_spent = verdict.attempts, verdict.retries_spent
     task.interruptions, task.raised = verdict.interruptions, verdict.raised
     task.tag_number, task.failure = verdict.tag_number, verdict.failure

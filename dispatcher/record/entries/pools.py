@@ -14,8 +14,7 @@ class Offered(Entry):
 
     def apply(self, state: State) -> None:
         for name in self.names:
-            if pool := state.jobs[name].pool:
-                pool.offered.add(name)
+            state.jobs[name].is_offered = True
 
 
 class TaskClaims(Entry):
@@ -27,11 +26,13 @@ class TaskClaims(Entry):
     def apply(self, state: State) -> None:
         for uid in (*self.unstarted, *self.taken):
             task = state.find(uid)
-            if task is None or task.job is None or task.job.pool is None or task.phase is not Phase.LIVE:
+            if task is None or task.phase is not Phase.LIVE:
                 continue
-            task.job.pool.open.pop(task, None)
-            taker = state.jobs[self.taken[uid]] if uid in self.taken else task.job
-            if taker is not task.job:
+            if self.taken.get(uid, task.job) == task.job:
+                task.is_open = False
+                state.index(task)
+            else:
+                taker = state.jobs[self.taken[uid]]
                 number = -1 - len(taker.taken)
-                taker.taken[number] = task
-                taker.hold(task, number)
+                taker.taken[number] = task.id
+                state.hand_over(task, taker, number)

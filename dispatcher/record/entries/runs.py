@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dispatcher.model import Cause
 from dispatcher.record.entries.base import Entry
-from dispatcher.record.state import RunFolder, State
+from dispatcher.record.rows import RunFolder
+from dispatcher.record.state import State
 from dispatcher.record.values import Cancel, Ending, Home, KeptLot, Phase, Settings
 
 
@@ -53,8 +54,8 @@ class Began(Entry):
             state.reruns += 1
         state.began, state.boot, state.env, state.settings = self.time, self.boot, self.env, self.settings
         state.ending, state.forced, state.tried, state.own_envs = None, self.forced, {}, self.own_envs
-        state.completed_before = sum(task.completed for task in state.listed)
-        state.proven = any(task.is_done and state.has_current_env(task) for task in state.listed)
+        state.completed_before, state.proven = 0, False
+        state.note_earlier_work(state.listed)
 
 
 class Ended(Entry):
@@ -66,13 +67,13 @@ class Ended(Entry):
         state.ended, state.ending = self.time, self.ending
         if self.ending is not Ending.LEFT:
             state.forced, state.own_failures = False, 0
-            for task in [each for each in state.cancelled.values() if each.cancel is Cancel.THIS_RUN]:
-                state.lift_cancel(task)
+            for task in [each for each in state.cancelled if each.cancel is Cancel.THIS_RUN]:
+                task.cancel = None
+                state.index(task)
         if self.ending is Ending.COMPLETE:
             state.has_completed = True
-            collected = Phase.COLLECTED
             for task in state.listed:
-                task.completed = task.phase is collected
+                task.completed = task.phase is Phase.COLLECTED
 
 
 class RunOpened(Entry):
@@ -80,39 +81,42 @@ class RunOpened(Entry):
     id: str
     address: str
     ready: bool
+    site: str = ""
 
     def apply(self, state: State) -> None:
-        if state.run is None or state.run.id != self.id:
-            state.run = RunFolder(self.id, self.address)
-        state.run.address, state.run.ready = self.address, self.ready
-        state.known_runs.add(self.id)
+        if not state.is_open(self.id):
+            state.runs[self.id] = state.open_runs[self.site] = RunFolder(self.id, self.site, self.address)
+        state.runs[self.id].address, state.runs[self.id].ready = self.address, self.ready
 
 
 class RunRetired(Entry):
-    """The run's folder is of no more use: cleaned, purged, on another machine, or that of a copy's original."""
+    """The site's folder is of no more use: cleaned, purged, on another machine, or that of a copy's original."""
 
     durable = True
     time: float
     clean: bool
+    site: str = ""
 
     def apply(self, state: State) -> None:
-        if state.run and self.clean:
-            state.to_clean[state.run.id] = state.run.address
-        state.run, state.common_due = None, False
-        for job in state.live.values():
-            job.closed, job.cause = self.time, Cause.WITHDRAWN
-        state.unannounced.update(state.logs_due)  # Their logs will never come.
-        for index in (state.live, state.replaced, state.revoked, state.arrived, state.logs_due, state.stale_common):
-            index.clear()
-        state.pools.clear()
-        state.unappended.clear()
-        for tree in state.trees.values():
-            tree.sent, tree.lacks = False, set()
-        for task in state.tasks.values():
-            task.sent = False
+        if (run := state.open_runs.pop(self.site, None)) is None:
+            return
+        state.runs[run.id] = RunFolder(run.id, run.site, run.address, is_retired=True, is_to_clean=self.clean)
+        state.common_due = False
+        state.arrived.clear()
+        for job in (each for each in state.jobs.values() if each.run == run.id):
+            if state.live.pop(job.name, None):
+                job.closed, job.cause = self.time, Cause.WITHDRAWN
+            state.pools.pop(job.pool, None)
+            state.note_append_failure(job, "")
+        for task in (each for each in state.versions if not state.ran_in_this_run(each)):
             if task.spec.checkpoints:
                 task.checkpoint = task.checkpoint._replace(is_remote=False, sent=None)
-            if task.phase in (Phase.LIVE, Phase.FINISHED, Phase.PENDING):
+            if task.logs_are_due:  # They will never come.
+                task.logs_are_due, task.is_unannounced = False, True
+                state.index(task)
+            elif task.is_replaced:
+                state.move(task, Phase.ABANDONED)
+            elif task.phase in (Phase.LIVE, Phase.FINISHED) and not task.is_dropped:
                 state.move(task, Phase.PENDING)
 
 
@@ -122,34 +126,32 @@ class RunThinned(Entry):
     durable = True
     tag_numbers: dict[str, int]  # By uid, for the tasks that start over.
     lost_parts: list[str] = []  # noqa: RUF012
+    site: str = ""
 
     def apply(self, state: State) -> None:
-        if state.run:
-            state.run.is_thinned = True
+        run = state.open_runs[self.site]
+        run.is_thinned = True
+        run.stock.tasks = {each for each in run.stock.tasks if state.versions[each].is_done}
         for uid in self.lost_parts:
             if part := state.tasks[uid].part:
                 part.is_lost = True
-        for task in state.tasks.values():
-            task.tag_number = self.tag_numbers.get(task.uid, task.tag_number)
-            if not task.is_done:
-                task.sent = False
-            if task.phase is Phase.PENDING:
-                state.ungrouped[task.uid] = task
+        for uid, tag_number in self.tag_numbers.items():
+            state.tasks[uid].tag_number = tag_number
 
 
 class RunCleaned(Entry):
     id: str
 
     def apply(self, state: State) -> None:
-        del state.to_clean[self.id]
+        state.runs[self.id].is_to_clean = False
 
 
 class RunKept(Entry):
-    """The run has completed, and its folder is to stay until `dispatcher clean`."""
+    """The run has completed, and its folders are to stay until `dispatcher clean`."""
 
     def apply(self, state: State) -> None:
-        if state.run:
-            state.run.is_kept = True
+        for run in state.open_runs.values():
+            run.is_kept = True
 
 
 class LotNamed(Entry):
@@ -160,7 +162,7 @@ class LotNamed(Entry):
     lot: KeptLot
 
     def apply(self, state: State) -> None:
-        state.lots[self.run] = self.lot
+        state.runs[self.run].lot = self.lot
 
 
 class LotsRemoved(Entry):
@@ -168,4 +170,4 @@ class LotsRemoved(Entry):
 
     def apply(self, state: State) -> None:
         for run in self.runs:
-            del state.lots[run]
+            state.runs[run].lot = None

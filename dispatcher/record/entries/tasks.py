@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import itertools
-import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dispatcher.helpers import paths
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.entries.base import AboutTasks, Entry
-from dispatcher.record.rare import Rare
-from dispatcher.record.state import Part, State, TaskState, Tree
-from dispatcher.record.values import Cancel, Files, Phase
+from dispatcher.record.rows import Part, TaskState, Tree
+from dispatcher.record.state import State
+from dispatcher.record.values import Cancel, Files, Phase, merged
 
 ROWS_PER_ENTRY = 2000  # A line is built whole in memory, several times over.
 
@@ -35,7 +32,7 @@ class Row(NamedTuple):
 
     @classmethod
     def of(cls, task: TaskState) -> Row:
-        return cls(task.uid, task.rare.first_uid, task.key, task.tag_number, task.spec)
+        return cls(task.uid, "" if task.first_uid == task.uid else task.first_uid, task.key, task.tag_number, task.spec)
 
     @staticmethod
     def batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
@@ -50,38 +47,23 @@ class TasksAdded(Entry):
     rows: list[Row]
     edited: list[str] = []  # noqa: RUF012  # The uids of those that differ from the old version by their inputs.
 
-    def share_memory(self) -> None:
-        known: dict[Any, Any] = {}
-        for number, (uid, first_uid, key, tag_number, spec) in enumerate(self.rows):
-            repeated = (spec.steps, spec.forward, spec.outputs, spec.outlog, spec.errlog, spec.needs)
-            steps, forward, outputs, outlog, errlog, needs = known.setdefault(repeated, repeated)
-            inputs = tuple([Input(sys.intern(each.path), *each[1:]) for each in spec.inputs])
-            shared = TaskSpec(spec.folder, steps, forward, outputs, outlog, errlog, spec.name, inputs, needs, *spec[9:])
-            self.rows[number] = Row(uid, first_uid, key, tag_number, shared)
-
     def apply(self, state: State) -> None:
         state.arrived.clear()  # Those files may be an earlier version's.
         edited = set(self.edited)
         for uid, first_uid, key, tag_number, spec in self.rows:
-            task = TaskState(uid, spec)
-            if tag_number or first_uid not in ("", uid):
-                task.rare = Rare("" if first_uid == uid else first_uid, tag_number=tag_number)
-            task.key = key
+            task = TaskState(len(state.versions), uid, first_uid or uid, key, spec, tag_number=tag_number)
             if old := state.current_version(task.first_uid):
                 _hand_down_files(old, task, uid in edited)
-                cancelled = state.cancelled.get(old.uid) and old.cancel
+                task.cancel = old.cancel
                 state.drop(old)
-                if cancelled:
-                    task.cancel, state.cancelled[uid] = cancelled, task
             state.add(task)
 
 
 def _hand_down_files(old: TaskState, new: TaskState, is_edit: bool) -> None:
     inputs = {each.path for each in old.spec.inputs}  # Those were the user's before the task changed them.
-    saved = tuple(file for file in old.leftovers if paths.covers(old.spec.checkpoints, file[0]))
-    made = tuple(file for file in saved + old.files if is_edit and file[0] not in inputs)
-    new.stale = tuple(dict(old.stale + made).items())
-    new.leftovers = tuple(dict(old.leftovers + old.files).items())
+    made = tuple(file for file in old.earlier_checkpoints + old.files if is_edit and file[0] not in inputs)
+    new.stale, new.earlier_files = merged(old.stale, made), merged(old.earlier_files, old.files)
+    new.earlier_checkpoints = old.earlier_checkpoints
 
 
 class TasksAmended(TasksAdded):
@@ -106,9 +88,10 @@ class Dropped(AboutTasks):
     """Another record has taken these over, or other tasks their outputs."""
 
     def apply(self, state: State) -> None:
-        for uid in self.uids:
-            state.drop(state.tasks[uid])
+        for task in self.tasks(state):
+            state.drop(task)
         state.listed = [task for task in state.listed if task.is_listed]
+        state.order = [task.id for task in state.listed]
 
 
 class Inherited(AboutTasks):
@@ -120,38 +103,44 @@ class Inherited(AboutTasks):
     maybe: Files = ()  # See Part.
 
     def apply(self, state: State) -> None:
-        for uid in self.uids:
-            state.tasks[uid].env, state.tasks[uid].completed = self.env, self.completed
+        maybe = state.share(self.maybe)
+        for task in self.tasks(state):
+            task.env, task.completed = self.env, self.completed
             if self.part or self.maybe:
-                wrote = dict.fromkeys(dict(self.part), 0.0)
-                state.tasks[uid].part = Part((), due=False, wrote=wrote, files=self.part, maybe=self.maybe)
+                task.part = Part((), due=False, wrote=dict.fromkeys(dict(self.part), 0.0), files=self.part, maybe=maybe)
         state.common_files.update(self.maybe + self.part)
 
 
 class Listed(AboutTasks):
-    """The submission's tasks, in order."""
+    """The submission's tasks in order, after the first `start`, which stay."""
+
+    start: int = 0
 
     def apply(self, state: State) -> None:
-        for task in state.listed:
+        for task in (each for each in state.listed[self.start :] if each.is_listed):
+            state.counts[task.phase] -= 1
             task.position = None
-        state.listed = [state.tasks[uid] for uid in self.uids]
-        for position, task in enumerate(state.listed):
+        tasks = self.tasks(state)
+        state.listed[self.start :], state.order[self.start :] = tasks, [task.id for task in tasks]
+        for position, task in enumerate(tasks, self.start):
+            state.counts[task.phase] += 1
             task.position = position
-        state.counts = Counter(task.phase for task in state.listed)
+        if self.start:  # As `Began` has done for the others.
+            state.note_earlier_work(tasks)
 
 
 class Renewed(AboutTasks):
     """These have all their retries again."""
 
     def apply(self, state: State) -> None:
-        for uid in self.uids:
-            task = state.tasks[uid]
+        for task in self.tasks(state):
             state.arrived.clear()
             task.retries_spent = task.interruptions = 0
-            state.lift_cancel(task)
-            task.attempts_before, task.failure, task.stderr = task.attempts, None, ""
-            task.leftovers, task.files = tuple(dict(task.leftovers + task.files).items()), ()
-            if task.phase is not Phase.LIVE:
+            task.attempts_before, task.failure, task.stderr, task.cancel = task.attempts, None, "", None
+            task.earlier_files, task.files = merged(task.earlier_files, task.files), ()
+            if task.phase is Phase.LIVE:
+                state.index(task)
+            else:
                 state.move(task, Phase.PENDING)
 
 
@@ -162,25 +151,25 @@ class Cancelled(AboutTasks):
     how_long: Cancel
 
     def apply(self, state: State) -> None:
-        for uid in self.uids:
-            task = state.cancelled[uid] = state.tasks[uid]
+        for task in self.tasks(state):
             task.cancel = self.how_long
-            if task.phase is Phase.LIVE and self.how_long is Cancel.UNTIL_RETRY:
-                state.recalled[uid] = task
+            task.is_recalled |= task.phase is Phase.LIVE and self.how_long is Cancel.UNTIL_RETRY
+            state.index(task)
 
 
 class Abandoned(AboutTasks):
     def apply(self, state: State) -> None:
-        for uid in self.uids:
-            state.move(state.tasks[uid], Phase.ABANDONED)
+        for task in self.tasks(state):
+            state.move(task, Phase.ABANDONED)
 
 
 class Announced(AboutTasks):
     """`on_task_done` has returned for these."""
 
     def apply(self, state: State) -> None:
-        for uid in self.uids:
-            state.unannounced.pop(uid, None)
+        for task in filter(None, map(state.tasks.get, self.uids)):
+            task.is_unannounced = False
+            state.index(task)
 
 
 class Revoked(Entry):
@@ -188,7 +177,8 @@ class Revoked(Entry):
 
     time: float
     tags: list[str]
+    site: str = ""
 
     def apply(self, state: State) -> None:
-        state.revoked.update(self.tags)
-        state.revoked_at = self.time
+        state.open_runs[self.site].revoked.update(self.tags)
+        state.open_runs[self.site].revoked_at = self.time

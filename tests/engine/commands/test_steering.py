@@ -146,6 +146,6 @@ def test_where_names_the_job_the_host_and_the_folder(lab):
     lab.wait_for("up")
     found = json.loads(lab.cli("where", "work", "t", "--json").stdout)
     assert [found["folder"], found["host"]] == (lab.shared / "is").read_text().split()
-    assert f"job id  {lab.state.listed[0].job.id}\n" in lab.cli("where", "work", "t").stdout
+    assert f"job id  {lab.record.tasks()[0].job_id}\n" in lab.cli("where", "work", "t").stdout
     assert "no task or job is called 'u'" in lab.cli("cancel", "work", "t", "u", status=2).stderr
     assert lab.live_jobs()

@@ -185,7 +185,7 @@ def test_a_store_does_not_cache_what_an_earlier_driver_left_in_the_run_folder(fa
     tasks = [reader(far, name, data) for name in "ab"]
     far.run(tasks[:1], dry_run=True)
     store = far.load_machine().context
-    store.put_object(f"{far.state.run.id}/inputs/{digest(data)}", io.BytesIO(content(3)))
+    store.put_object(f"{far.run_id}/inputs/{digest(data)}", io.BytesIO(content(3)))
     far.run(tasks, dry_run=True)
     use(far, "c", data, submission={"name": "another run"})
 
@@ -341,8 +341,8 @@ def test_a_pack_that_counts_on_a_lost_object_is_replaced(far):
     tasks = [reader(far, name, data) for name in "ab"]
     far.run(tasks, dry_run=True)
     store = far.load_machine().context
-    store.delete_objects([f"{far.state.run.id}/inputs/{digest(data)}"])
-    assert store.names(Run(far.state.run.id, far.work), "inputs")
+    store.delete_objects([f"{far.run_id}/inputs/{digest(data)}"])
+    assert store.names(Run(far.run_id, far.work), "inputs")
     far.run(tasks[:1])  # Now the file is not repeated, and belongs in the pack.
     assert far.read("a/sum")[:32] == digest(data)
 

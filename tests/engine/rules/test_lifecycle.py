@@ -6,9 +6,9 @@ import pytest
 
 from dispatcher.engine.rules import planner
 from dispatcher.engine.rules.lifecycle import Moment, Receipt
-from dispatcher.engine.rules.policy import Policy
+from dispatcher.engine.rules.policy import Policy, Traits
 from dispatcher.model import Cause, Presence, TaskSpec
-from dispatcher.record import entries
+from dispatcher.record import entries, events
 from dispatcher.record.entries import Row, Sighting, Verdict
 from dispatcher.record.state import State
 from dispatcher.record.values import Phase, Raised, Stage
@@ -22,6 +22,7 @@ class Job:
 
     def __init__(self, policy=POLICY):
         self.state, self.policy, self.moment = State(), policy, Moment(now=100, queried=100, read=100)
+        self.add(entries.RunOpened("run", "here", ready=True))
         self.add(entries.TreeAdded("tree", ()))
         self.add_version("tree.a")
         self.add(entries.Intended(100, "run", "", "", Raised(), False, {NAME: ["tree.a"]}, 100, ()))
@@ -40,14 +41,16 @@ class Job:
         return self.add(entries.Seen(100, [Sighting(NAME, "7", presence, **more)]))
 
     def wrote(self, *lines):
-        return self.add(entries.Events(100, {NAME: (0, "".join(f"100 {line}\n" for line in lines))}))
+        return self.add(entries.Events(100, {NAME: (0, events.parse("".join(f"100 {line}\n" for line in lines)))}))
 
     def at(self, **moment):
         self.moment = dataclasses.replace(self.moment, **moment)
         return self
 
     def closed(self):
-        return self.add(entries.Judged(100, [Verdict.moving(self.job.members[0], Phase.PENDING)], {NAME: None}))
+        return self.add(
+            entries.Judged(100, [Verdict.moving(self.state.task_at(self.job, 0), Phase.PENDING)], {NAME: None})
+        )
 
     @property
     def next(self):
@@ -203,7 +206,7 @@ def test_a_look_up_that_cannot_tell_ends_the_session_after_the_grace():
 
 
 def test_files_that_a_service_keeps_are_received_before_the_job_is_closed():
-    job = Job(Policy(can_fence=False, lags=False, needs_receiving=True)).seen(Presence.ENDED)
+    job = Job(Policy(traits=Traits(can_fence=False, lags=False, needs_receiving=True))).seen(Presence.ENDED)
     assert job.next == "ended: RECEIVE"
     assert job.at(receipts={NAME: Receipt(None, 100)}).next == "ended"
     assert job.at(receipts={NAME: Receipt(False, 100)}).next == "ended"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dispatcher.record import format1
+from dispatcher.record import converter
 from dispatcher.record.journal import to_lines
 from dispatcher.record.record import Record
 from dispatcher.record.values import Phase
@@ -50,7 +50,8 @@ def test_a_verdict_comes_to_the_same_before_and_after_the_upgrade(
         task = record.catch_up().state.tasks[UID]
         counts = (task.phase, task.attempts, task.retries_spent, task.interruptions, task.tag_number)
         assert counts == (phase, attempts, spent, interruptions, tag_number)
-        assert (task.sent, record.state.trees[task.tree].sent) == (sent, common_sent)
+        stock = record.state.stock_at("")
+        assert (task.id in stock.tasks, task.tree in stock.trees) == (sent, common_sent)
         Record(record.path).lock().close()
     assert '"format":3' in record.path.read_text()
 
@@ -63,7 +64,7 @@ def test_a_time_limit_counts_only_if_there_was_a_factor(tmp_path, factor, level)
 
 def test_the_events_of_its_jobs_are_understood():
     old = "1 end 0 0 0 purged a/in\n1 end 1 0 0 purged b/\n1 end 2 0 0 purged p (common)\n1 warn it was purged \n"
-    assert format1.events(old).splitlines() == [
+    assert converter.in_todays_words(old).splitlines() == [
         "1 end 0 0 0 lost-input a/in",
         "1 end 1 0 0 lost-folder b/",
         "1 end 2 0 0 lost-common p (common)",
