@@ -1,13 +1,18 @@
 PYTHON ?= python3
 VENV := .venv
 
-.PHONY: demo test slow sites soak campaign bench docs
+.PHONY: demo quick test slow sites soak campaign bench docs
 
 demo: $(VENV)/bin/dispatcher
 	$(VENV)/bin/python examples/ising/sweep.py
 
 test: $(VENV)/bin/tox
 	$(VENV)/bin/tox $(if $(ARGS),-- $(ARGS))
+
+quick: $(VENV)/bin/tox
+	$(VENV)/bin/tox --notest
+	NO_SERVICES=1 .tox/check/bin/pytest -n 4 -rfE -m 'not (cloud or site or slow)' $(ARGS) --ignore tests/engine/files \
+		tests/engine tests/record tests/script tests/config tests/helpers tests/views tests/test_api.py
 
 slow: $(VENV)/bin/tox
 	$(VENV)/bin/tox --notest

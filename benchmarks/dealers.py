@@ -29,12 +29,19 @@ class Cost(NamedTuple):
 def _script(folder):
     counting = {hook: f"operations=$((operations + {count}))" for hook, count in OPERATIONS.items()}
     counting["_dp_next_list"] = "entries=$((entries + _dp_count)) _dp_count=0"
-    text = "\n".join([library.load("dealer.sh"), library.load("pool.sh"), "_dp_event() { taken=$((taken + 1)); }"])
+    text = "\n".join(
+        [
+            "_dp_fetch_list() { :; }",
+            library.load("dealer.sh"),
+            library.load("pool.sh"),
+            "_dp_event() { taken=$((taken + 1)); }",
+        ]
+    )
     for hook, line in counting.items():
         text = text.replace(f"{hook}() {{", f"{hook}() {{ {line};")
     lines = [
         f"_dp_run={folder} _dp_tmp={folder} _dp_pool=p _dp_seat=$1 _dp_name=d$1 _dp_slots=1",
-        "_dp_patience=5 _dp_deadline=0 taken=0",
+        "_dp_patience=5 _dp_deadline=0 _dp_node_cpus=0 taken=0",
         "RANDOM=$1",
         "_dp_deal 196<&0",
         'echo "$operations $entries $taken" >&198',

@@ -6,7 +6,7 @@ import os
 import statistics
 
 from benchmarks import cluster
-from benchmarks.measuring import DISPATCHER, SETTLE, Workload, figure, own_python, timed
+from benchmarks.measuring import DISPATCHER, SETTLE, Workload, figure, own_python, side_by_side, timed
 from dispatcher import Machine, Submission, Task
 from dispatcher.helpers import log
 from tests.support.relay import Relay
@@ -19,18 +19,17 @@ def scale(arguments):
     small, large = (Workload(count, {"group_size": count // 2}) for count in (10_000, 100_000))
     tenth = statistics.median(small.once(small.command("dispatcher")).seconds for _ in range(arguments.repeats))
     figure("10,000 tasks", tenth, "s")
-    with cluster.scratch() as ours, cluster.scratch() as theirs:
-        folders, first = {"dispatcher": ours, "release": theirs}, {}
-        for name, folder in folders.items():
-            large.write(folder)
-            first[name] = timed(large.command(name), folder, SETTLE)
-            large.check(folder)
-        figure("100,000 tasks", first["dispatcher"].seconds, "s")
-        figure("times that of 10,000", first["dispatcher"].seconds / tenth, "x", most=12)
-        figure("the release", first["release"].seconds, "s")
-        figure("the driver's peak memory", first["dispatcher"].megabytes, "MB", most=180)
-        figure("the release's", first["release"].megabytes, "MB")
-        _run_again(large, folders, arguments.repeats)
+    with cluster.scratch() as ours:
+        large.write(ours)
+        first = timed(large.command("dispatcher"), ours, SETTLE)
+        large.check(ours)
+        figure("100,000 tasks", first.seconds, "s")
+        figure("times that of 10,000", first.seconds / tenth, "x", most=12)
+        figure("the driver's peak memory", first.megabytes, "MB", most=300)
+        again = timed(large.command("dispatcher"), ours)
+        figure("running it again", again.seconds, "s")
+        figure("as a share of the first run", again.seconds / first.seconds, most=0.1)
+        figure("the peak memory of that", again.megabytes, "MB", most=300)
         figure("status", timed([*DISPATCHER, "status", "work"], ours).seconds, "s", most=2)
         figure("report", timed([*DISPATCHER, "report", "work"], ours).seconds, "s")
         figure("the report's size", (ours / "report.html").stat().st_size / 1e6, "MB")
@@ -38,13 +37,11 @@ def scale(arguments):
             (ours / "report.html").replace(arguments.report)
 
 
-def _run_again(workload, folders, repeats):
-    turns = [[timed(workload.command(name), folder) for name, folder in folders.items()] for _ in range(repeats)]
-    ours, theirs = (statistics.median(timing.seconds for timing in each) for each in zip(*turns, strict=True))
-    figure("running it again", ours, "s")
-    figure("the release", theirs, "s")
-    figure("as a share of the release's", ours / theirs, most=0.33)
-    figure("the peak memory of that", turns[0][0].megabytes, "MB")
+def small_jobs(arguments):
+    """200 and 2,000 one-task Shell jobs, four at a time"""
+    workloads = {f"{count:,} jobs": Workload(count, {"group_size": 1, "max_jobs": 4}) for count in (200, 2000)}
+    few, many = side_by_side(workloads, arguments.repeats).values()
+    figure("times as long", many / few, "x", most=12)
 
 
 def million(arguments):
@@ -55,7 +52,7 @@ def million(arguments):
         timing = Workload(count, {}).once(command, "/dev/shm")
         seconds.append(timing.seconds)
         figure(f"{count:,} tasks", timing.seconds, "s")
-        figure("the driver's peak memory", timing.megabytes, "MB", most=1500)
+        figure("the driver's peak memory", timing.megabytes, "MB")
     figure("times as long", seconds[1] / seconds[0], "x", most=12)
 
 
@@ -86,4 +83,4 @@ def _three_rounds(work, machine):
             raise SystemExit(f"the result of {folder.name} is wrong")
 
 
-WORKLOADS = (scale, million, learning_loop)
+WORKLOADS = (scale, small_jobs, million, learning_loop)

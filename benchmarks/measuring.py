@@ -16,7 +16,6 @@ from typing import NamedTuple
 from benchmarks import cluster
 
 DISPATCHER = [sys.executable, "-m", "dispatcher"]
-RELEASE = "3b60793"
 PEERS = cluster.ROOT / ".bench"
 # HyperQueue's server listens on every interface, so these two run where there is only loopback.
 LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -47,17 +46,8 @@ def peers_python():
 
 
 @functools.cache
-def release_python():
-    """An environment with the last release, from this repository's history."""
-    folder = PEERS / f"release-{RELEASE}"
-    if not (folder / "ready").exists():
-        _install(RELEASE, folder)
-    return folder / "bin/python"
-
-
-@functools.cache
 def own_python():
-    """A like one with the tracked files as they are now. Python starts more slowly in the developers' own."""
+    """An environment with the tracked files as they are now. Python starts more slowly in the developers' own."""
     uncommitted = subprocess.check_output(["git", "stash", "create"], cwd=cluster.ROOT, text=True).strip()
     _install(uncommitted or "HEAD", PEERS / "current")
     return PEERS / "current/bin/python"
@@ -116,8 +106,6 @@ class Workload:
                 raise SystemExit(f"the result of t{i} is wrong")
 
     def command(self, package):
-        if package == "release":
-            return [release_python(), *self.command("dispatcher")[1:]]
         python = own_python() if package == "dispatcher" else peers_python()
         wrapper = [] if package.endswith("dispatcher") else LOOPBACK_ONLY
         return [*wrapper, python, cluster.ROOT / "benchmarks/client.py", package, "workload.json"]
@@ -139,3 +127,12 @@ class Workload:
                 if not times[name] or times[name][0] < 15:
                     times[name].append(self.once(command).seconds)
         return {name: statistics.median(each) for name, each in times.items()}
+
+
+def side_by_side(workloads, repeats):
+    """Print and return the median seconds that this package takes for each. They take turns."""
+    turns = [[each.once(each.command("dispatcher")).seconds for each in workloads.values()] for _ in range(repeats)]
+    times = dict(zip(workloads, map(statistics.median, zip(*turns, strict=True)), strict=True))
+    for name, seconds in times.items():
+        figure(name, seconds, "s")
+    return times

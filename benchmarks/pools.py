@@ -4,13 +4,12 @@ import contextlib
 import itertools
 import random
 import resource
-import statistics
 import subprocess
 import threading
 import time
 
 from benchmarks import cluster, dealers
-from benchmarks.measuring import Workload, figure, timed
+from benchmarks.measuring import Workload, figure, side_by_side, timed
 
 RELEASES = (0, 0, 2, 4, 8, 15, 30, 60)
 POOL = {"pool": True, "max_jobs": 2}
@@ -42,7 +41,7 @@ def busy_queue(arguments):
             workload.check(folder)
         figure(name, times[name], "s")
     figure("ideal", ideal, "s")
-    figure("times the ideal", times["dispatcher, with a pool"] / ideal, "x", most=1.25)
+    figure("times the ideal", times["dispatcher, with a pool"] / ideal, "x", most=1.15)
 
 
 @contextlib.contextmanager
@@ -98,13 +97,7 @@ def longest_first(arguments):
 def many_in_a_pool(arguments):
     """5,000 tiny tasks in 2 jobs, Shell and Local, with a pool and without"""
     workloads = {"without": Workload(5000, {"group_size": 2500}), "with a pool": Workload(5000, POOL)}
-    times = {name: [] for name in workloads}
-    for _ in range(arguments.repeats):
-        for name, workload in workloads.items():
-            times[name].append(workload.once(workload.command("dispatcher")).seconds)
-    without, pooled = (statistics.median(each) for each in times.values())
-    figure("without", without, "s")
-    figure("with a pool", pooled, "s")
+    without, pooled = side_by_side(workloads, arguments.repeats).values()
     figure("times as much", pooled / without, "x", most=1.15)
 
 

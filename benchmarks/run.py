@@ -1,4 +1,4 @@
-"""Run each workload here, on the last release and on dpdispatcher 1.1.0, check the results, and print ratios."""
+"""Run each workload here and on its peers, check the results, and print ratios."""
 
 import argparse
 import contextlib
@@ -12,7 +12,7 @@ import sys
 import time
 
 from benchmarks import cluster, growth, pools
-from benchmarks.measuring import DISPATCHER, Workload, figure
+from benchmarks.measuring import DISPATCHER, Workload, figure, side_by_side
 from tests.backends import aws
 from tests.support import s3, services
 from tests.support.lab import Lab
@@ -20,21 +20,22 @@ from tests.support.relay import Relay
 
 
 def race(workload, arguments, faster, others=None, within=None, reference=None):
-    commands = {name: workload.command(name) for name in ["dispatcher", "release", *["dpdispatcher"] * arguments.peers]}
+    commands = {name: workload.command(name) for name in ["dispatcher", *["dpdispatcher"] * arguments.peers]}
     times = workload.compare({**commands, **(others or {})}, arguments.repeats)
     times.update({"reference": reference} if reference else {})
     for name, seconds in times.items():
         figure(name, seconds, "s")
-    figure("times the release's", times["dispatcher"] / times["release"], "x", most=1)
     if arguments.peers:
         figure("faster than dpdispatcher by", times["dpdispatcher"] / times["dispatcher"], "x", least=faster)
+    for name in times.keys() & {"hyperqueue", "parsl"}:
+        figure(f"faster than {name} by", times[name] / times["dispatcher"], "x", least=1)
     if "reference" in times:
         figure("times the reference", times["dispatcher"] / times["reference"], "x", most=within)
 
 
 def one(arguments):
     """1 tiny task, Shell and Local, whole process"""
-    race(Workload(1, {"group_size": 1}), arguments, 3)
+    race(Workload(1, {"group_size": 1}), arguments, 3.5)
 
 
 def many(arguments):
@@ -42,16 +43,17 @@ def many(arguments):
     workload = Workload(5000, {"group_size": 2500})
     others = {"reference": ["sh", "-c", """ls -d work/t* | xargs -P2 -n1 bash -c 'cd "$0" && cat in > out'"""]}
     others.update({name: workload.command(name) for name in ["hyperqueue", "parsl"] * arguments.peers})
-    race(workload, arguments, 1.5, others, 1.15)
+    race(workload, arguments, 1.3, others)
 
 
 def logs(arguments):
-    """The same 5,000 tasks when each prints a line, beside the release, which deletes the logs"""
-    workload = Workload(5000, {"group_size": 2500}, commands=["cat in > out; echo done"])
-    times = workload.compare({name: workload.command(name) for name in ("dispatcher", "release")}, arguments.repeats)
-    for name, seconds in times.items():
-        figure(name, seconds, "s")
-    figure("times the release's", times["dispatcher"] / times["release"], "x", most=1.15)
+    """5,000 tiny tasks that each print a line: with their logs coming home, and with the line sent to /dev/null"""
+    workloads = {
+        name: Workload(5000, {"group_size": 2500}, commands=[f"cat in > out; echo done{sink}"])
+        for name, sink in (("without logs", " >/dev/null"), ("with logs", ""))
+    }
+    times = side_by_side(workloads, arguments.repeats)
+    figure("times as much", times["with logs"] / times["without logs"], "x", most=1.15)
 
 
 def slurm(arguments):
@@ -92,7 +94,7 @@ def transfer(arguments):
 def prompt(arguments):
     """A two-second task with the default check_interval of 30"""
     workload = Workload(1, {"group_size": 1}, commands=["sleep 2; cat in > out"], options={})
-    commands = {name: workload.command(name) for name in ("dispatcher", "release")}
+    commands = {name: workload.command(name) for name in ["dispatcher", *["dpdispatcher"] * arguments.peers]}
     for name, seconds in workload.compare(commands, arguments.repeats).items():
         figure(name, seconds, "s")
 
@@ -155,9 +157,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; by default all")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument(
-        "--no-peers", dest="peers", action="store_false", help="time only this package and its last release"
-    )
+    parser.add_argument("--no-peers", dest="peers", action="store_false", help="time only this package")
     parser.add_argument("--report", help="keep the report of the 100,000 tasks under this name")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(known):

@@ -34,19 +34,33 @@ def test_links_lead_somewhere(page):
     assert [(file, name) for file, name in sections if name not in headings(page.parent / (file or page.name))] == []
 
 
-def test_the_manual_lists_the_public_interface_and_every_command():
-    def words(*names):
-        return set(re.findall(r"[\w-]+", " ".join((ROOT / "docs" / name).read_text() for name in names)))
+def code_in(text):
+    """The words between backquotes."""
+    return set(
+        re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`]+)`", re.sub(r"^```.*?^```", "", text, flags=re.M | re.S))))
+    )
 
-    members = set(dispatcher.__all__)
-    for kind in (
-        dispatcher.Task,
-        dispatcher.Resources,
-        dispatcher.Submission,
-        dispatcher.JobRecord,
-        dispatcher.Machine,
-    ):
-        members |= {name for name, _ in inspect.getmembers(kind) if not name.startswith("_")}
-    assert members - words("python.md", "plugins.md") == set()
-    options = {each.opts[-1] for command in cli.commands.values() for each in command.params if each.opts[-1][0] == "-"}
-    assert {*cli.commands, *options} - words("command-line.md") == {"--clean", "--continue-on-failure"}  # The defaults.
+
+@pytest.mark.parametrize("name", ["Task", "Resources", "Machine", "Submission", "JobRecord", "TaskResult"])
+def test_each_public_member_is_in_a_section_on_its_class(name):
+    sections = re.split(r"^#+ ", (ROOT / "docs/python.md").read_text(), flags=re.M)
+    own = [each for each in sections if name in code_in(each.partition("\n")[0])]
+    for_plug_ins = [(ROOT / "docs/plugins.md").read_text()] * (name in ("Machine", "Resources"))
+    kind = getattr(dispatcher, name)
+    members = {*dict(inspect.getmembers(kind)), *getattr(kind, "__dataclass_fields__", ())}
+    assert {each for each in members if not each.startswith("_")} - code_in("\n".join(own + for_plug_ins)) == set()
+
+
+def test_the_manual_names_all_that_the_package_exports():
+    assert set(dispatcher.__all__) - code_in((ROOT / "docs/python.md").read_text()) == set()
+
+
+@pytest.mark.parametrize("name", cli.commands)
+def test_each_option_is_in_a_row_of_its_command(name):
+    page = (ROOT / "docs/command-line.md").read_text()
+    rows = re.findall(rf"^\| (?:`[^|]*, )?`{name}\b.*", page, re.M)
+    options = {each.opts[-1] for each in cli.commands[name].params if each.opts[-1][0] == "-"}
+    defaults = {"--clean", "--continue-on-failure"}
+    of_every_record = {"--name", "--machine"} & code_in(page.partition("## Naming a run")[2].partition("\n## ")[0])
+    assert rows
+    assert options - code_in("\n".join(rows)) - defaults - of_every_record == set()

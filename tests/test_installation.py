@@ -43,8 +43,8 @@ def test_a_wheel_built_from_git_runs_in_an_environment_without_extras(tmp_path):
     assert b"pip install 'resumable-dispatcher[aws]'" in refused.stderr
 
     found = [programs / "python", "-c", "import dpdispatcher; print(dpdispatcher.Task.__module__)"]
-    assert run(programs / "dispatcher", "exec", *found, **where) == "dispatcher.task\n"
+    assert run(programs / "dispatcher", "exec", *found, **where) == "dispatcher.compat.configs\n"
     run(programs / "dispatcher", "compat", "enable", **where)
-    assert run(*found, **where) == "dispatcher.task\n"
+    assert run(*found, **where) == "dispatcher.compat.configs\n"
     run(programs / "dispatcher", "compat", "disable", **where)
     assert b"No module named" in subprocess.run(found, capture_output=True, **where).stderr

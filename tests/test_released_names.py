@@ -1,4 +1,4 @@
-"""What a release offered stays importable from where it was."""
+"""What a release's manual shows stays importable from where it was."""
 
 import importlib
 
@@ -12,12 +12,15 @@ RELEASED = {
     "dispatcher.config.units": "clock",
     "dispatcher.contexts.base": "Context ShellContext Reply",
     "dispatcher.contexts.offline": "OfflineContext",
+    "dispatcher.contexts.retrying": "persist",
+    "dispatcher.contexts.shelf": "Shelf Cache CacheEntry Source Output",
     "dispatcher.contexts.store": "StoreContext",
     "dispatcher.contexts.transfer": "Inbox Outbox",
-    "dispatcher.errors": "RemoteError TryLaterError UnknownOutcomeError QueueFullError ConfigError",
+    "dispatcher.errors": "RemoteError TryLaterError UnknownOutcomeError QueueFullError UserLimitError ConfigError",
     "dispatcher.machines.base": "JobVariables",
     "dispatcher.machines.flags": "UserFlags array_variables",
-    "dispatcher.machines.scheduler": "Scheduler CommandMachine Listed chunks needs_names job_label directive_word",
+    "dispatcher.machines.scheduler": "Scheduler CommandMachine Listed chunks needs_names job_label "
+    "directive_word any_of",
     "dispatcher.model": "Launch JobRef Run Observation QueuedJob Presence Cause Parcel Want",
 }
 

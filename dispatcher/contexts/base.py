@@ -155,7 +155,7 @@ class Context(ABC):
         return False
 
     def runner_hooks(self, launch: Launch) -> str:
-        """Bash functions that replace the hooks in runner.sh."""
+        """Bash functions that replace the hooks in script/hooks.sh."""
         return ""
 
     def peek(self, run: Run, want: Want, stream: str, offset: int) -> bytes | None:

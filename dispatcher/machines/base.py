@@ -141,7 +141,7 @@ class Machine(Backend):
         return seconds + _TIME_TO_STORE if seconds and self.script_walltime(resources) else seconds
 
     def _runner_hooks(self) -> str:
-        """Bash functions that replace the scheduler's hooks in runner.sh."""
+        """Bash functions that replace the scheduler's hooks in script/hooks.sh."""
         return ""
 
     def _script(self, launch: Launch) -> str:
@@ -156,7 +156,6 @@ class Machine(Backend):
             walltime=self.script_walltime(resources),
             lifetime=self.job_walltime(resources),
             replicated=self.replicated(resources),
-            shares_a_disk=not context.fetches_inputs,
             hooks=f"{context.runner_hooks(launch)}\n{self._runner_hooks()}",
             also_read=(str(launch.run.work_dir),) if links_inputs else (),
             **self.job_variables(launch)._asdict(),

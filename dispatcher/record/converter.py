@@ -1,7 +1,7 @@
 """The only module that knows of earlier formats: their records' lines, and what the jobs that they left running write.
 
-It works on plain JSON and imports nothing of the record or the engine, so no change there can alter what an old line
-means. Format 1 left some decisions to replay. For those, the rules of that release are frozen here.
+It works on plain JSON and imports nothing of the record or the engine. It is only handed the reader of events, which
+must understand old jobs anyway. Format 1 left some decisions to replay, and that release's rules are frozen here.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Converter:
             case "Created":
                 line["format"] = 3
             case "Began":
-                _unwrite_defaults(line["settings"])
+                _update_defaults(line["settings"])
                 self._cleans = line["settings"]["clean"] != "never"
             case "Ended" if line["ending"] == "complete" and not self._cleans:
                 yield {"type": "RunKept"}
@@ -58,8 +58,8 @@ class Converter:
         yield line
 
 
-def _unwrite_defaults(settings: Line) -> None:
-    """They were written out, and must not pass for what the user chose."""
+def _update_defaults(settings: Line) -> None:
+    """New settings get theirs. Old ones were written out, and must not pass for what the user chose."""
     is_facade = settings.get("allow_absent", False)
     settings["resources"]["strategy"].update(max_continuations=100, strict_shell=not is_facade)
     if settings["machine"]["remote_profile"].get("host_key_policy") == "accept-new":

@@ -67,7 +67,7 @@ class State(msgspec.Struct, dict=True, eq=False):
     def __post_init__(self) -> None:
         """Build the indexes, by which a turn of the driver costs as much as its news."""
         self.open_runs = {run.site: run for run in self.runs.values() if not run.is_retired}
-        self.live: dict[str, JobState] = {}  # Not closed.
+        self.live: dict[str, JobState] = {}  # The jobs that are not closed.
         self.unappended: dict[str, JobState] = {}  # With an `append_failure`.
         self.pools: dict[str, Pool] = {}  # Of the open runs.
         self.job_numbers: Counter[str] = Counter()  # The highest so far, by job hash.
@@ -79,7 +79,7 @@ class State(msgspec.Struct, dict=True, eq=False):
         self.listed = [self.versions[each] for each in self.order]
         self.counts = Counter(task.phase for task in self.listed if task.is_listed)
         self.replaced: dict[str, TaskState] = {}  # Old versions that may still run, by uid.
-        self.pending: Tasks = {}  # The latest to become so come last.
+        self.pending: Tasks = {}  # Those that become so from now on come last.
         self.finished: Tasks = {}
         self.cancelled: Tasks = {}
         self.recalled: Tasks = {}
@@ -90,7 +90,7 @@ class State(msgspec.Struct, dict=True, eq=False):
         self.old_parts: Tasks = {}
         self._held: dict[str, Tasks] = {}  # By job.
         for task in self.versions:
-            self.index(task)
+            self.reindex(task)
 
     # Looking things up.
 
@@ -164,7 +164,7 @@ class State(msgspec.Struct, dict=True, eq=False):
         self.tasks[task.uid], task.moved_at = task, self.changes
         if task.first_uid != task.uid:
             self._later_versions[task.first_uid] = task
-        self.index(task)
+        self.reindex(task)
 
     def drop(self, task: TaskState) -> None:
         del self.tasks[task.uid]
@@ -176,7 +176,7 @@ class State(msgspec.Struct, dict=True, eq=False):
         task.is_recalled = task.is_failing = task.logs_are_due = task.is_unannounced = False
         if task.part:
             task.part.is_old = True
-        self.index(task)
+        self.reindex(task)
 
     def move(self, task: TaskState, phase: Phase) -> None:
         """The one place where a task's phase changes."""
@@ -192,13 +192,13 @@ class State(msgspec.Struct, dict=True, eq=False):
             self.proven = self.proven or self.has_current_env(task)
             task.failure, task.checkpoint, task.cancel = None, NO_CHECKPOINT, None
         self.pending.pop(task, None)
-        self.index(task)
+        self.reindex(task)
 
     def hand_over(self, task: TaskState, job: JobState, number: int, is_open: bool = False) -> None:
         if earlier := self.job_of(task):
             self._index_in_job(task, earlier, is_held=False)
         task.job, task.number, task.job_created, task.is_open = job.name, number, job.created, is_open
-        self.index(task)
+        self.reindex(task)
 
     def note_attempt(self, job: JobState, number: int, attempt: Attempt) -> None:
         job.attempts[number] = attempt
@@ -219,7 +219,7 @@ class State(msgspec.Struct, dict=True, eq=False):
             self.shared_parts.append(files)
         return self.shared_parts.index(files)
 
-    def index(self, task: TaskState) -> None:
+    def reindex(self, task: TaskState) -> None:
         """Call it after a change to any field that it reads."""
         is_current, phase = not task.is_dropped, task.phase
         _file(self.pending, task, is_current and phase is Phase.PENDING)

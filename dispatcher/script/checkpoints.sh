@@ -3,9 +3,7 @@
 #
 # While it runs, $_dp_tmp/saves.N holds the task's entry and the files' first listing, for the watchdog.
 # After a failure, $_dp_tmp/keeping.N exists until the files are safe.
-
-# A hook for a job whose disk does not outlast it. The argument is the watchdog's clock.
-_dp_keep_checkpoints_meanwhile() { :; }
+# Owns: _dp_first_listing, _dp_first_sum, _dp_first_identities, _dp_has_saved.
 
 _dp_list_checkpoints() { _dp_find "$_dp_tree/$_dp_dir" "-printf '%T@ %s %p\\n'" "${_dp_saves[@]}"; }
 _dp_sum_checkpoints() { _dp_find "$_dp_tree/$_dp_dir" '-exec cksum {} +' "${_dp_saves[@]}" | PATH=$_dp_path sort; }
@@ -21,14 +19,12 @@ _dp_checkpoints_are_whole() {
 } 2>/dev/null
 
 _dp_before_checkpoints() {
-    [[ $_dp_saves ]] || return 0
     _dp_first_listing=$(_dp_list_checkpoints) _dp_first_sum=$(_dp_sum_checkpoints) _dp_first_identities=$(_dp_identify_checkpoints)
     printf '%s _dp_first_listing=%q' "$_dp_next" "$_dp_first_listing" 2>/dev/null >|"$_dp_tmp/saves.$_dp_slot"
 }
 
 # Files that were only written again are no progress. The job may be killed before it has read them to see that.
 _dp_after_checkpoints() {
-    [[ $_dp_saves ]] || return 0
     [[ $_dp_end == ok ]] || : 2>/dev/null >|"$_dp_tmp/keeping.$_dp_slot"
     PATH=$_dp_path rm -f "$_dp_tmp/saves.$_dp_slot"
     [[ $_dp_end == ok ]] && return

@@ -78,8 +78,8 @@ _dp_in_container() {
     [[ $here/ == "$_dp_tree"/* ]] || _dp_bind "$here"  # The folder is a link, or lies behind one.
     _dp_quote "$PWD"
     script="$script$_dp_search_paths"$'\n'"cd $_dp_quoted || exit"$'\n'
-    _dp_quote "$_dp_parts"
-    _dp_quote "_dp_parts=$_dp_quoted"$'\n'"$_dp_strict_functions"$'\n'"${_dp_steps[_dp_step]}"
+    _dp_quote "$_dp_errors"
+    _dp_quote "_dp_errors=$_dp_quoted"$'\n'"$_dp_strict_functions"$'\n'"${_dp_steps[_dp_step]}"
     script="${script}if command -v bash >/dev/null; then exec bash $_dp_pipefail pipefail -c $_dp_quoted </dev/null"
     script="$script; else exec sh -c $_dp_quoted </dev/null; fi"
     exec "$_dp_apptainer" --quiet exec "${_dp_options[@]}" --pwd / "$_dp_image" sh -s <<<"$script"

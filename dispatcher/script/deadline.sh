@@ -1,9 +1,7 @@
 # shellcheck shell=bash disable=SC2154,SC2034
 # When the job must end. $_dp_lifetime is in seconds from the script's start and $_dp_deadline in milliseconds since 1970.
 # Once _dp_find_deadline has run, both are for the tasks, and so come `warn_before` earlier. 0 means that nobody knows.
-
-# A hook for a scheduler that can be asked. It may set $_dp_lifetime.
-_dp_ask_lifetime() { :; }
+# Owns: _dp_lifetime, _dp_deadline, _dp_ms.
 
 _dp_read_clock() {
     if [[ $EPOCHREALTIME ]]; then _dp_ms=$((${EPOCHREALTIME/[.,]/} / 1000)); else _dp_ms=$((1000 * (_dp_epoch + SECONDS))); fi

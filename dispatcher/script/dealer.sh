@@ -1,74 +1,47 @@
 # shellcheck shell=bash disable=SC2154,SC2034
-# The dealer: a process between a job's list and its slots, for a job that must choose what to start next.
-# shares.sh makes it fit tasks into the node, and pool.sh makes it claim them and go on to other jobs' lists.
+# The dealer: the process between a job's list and its slots. Whenever a slot is free, it chooses the next task.
 #
-# It writes a task on the slots' pipe (198 here, 191 there) only when a slot is free, and hears on 196 how each ended.
-# 197 is the list that it is reading.
+# pool.sh claims tasks and finds other jobs' lists; alone.sh is for a pool of one. shares.sh fits tasks into the node.
+# It writes a task on the slots' pipe (198 here, 191 there), and hears on 196 how each ended. 197 is the open list.
+#
+# Owns: _dp_busy, _dp_is_through. Of the open list: _dp_home, _dp_count, _dp_skip_to, _dp_last. Of the entry at hand:
+# _dp_entry, _dp_position, _dp_number, _dp_expected, _dp_task_cpus, _dp_task_gpus.
 
-_dp_has_dealer=1 _dp_node_cpus=0 _dp_next_entry=_dp_read_entry _dp_streak=0 _dp_patience=1
-_dp_may_sprint=0 _dp_sprint_from=''
-
-# Hooks, which pool.sh replaces.
-_dp_next_list() { return 1; }
-_dp_prepare_pool() { :; }
-_dp_win() { _dp_number=$_dp_position; }
-_dp_is_gone() { return 1; }
-_dp_count_result() { :; }
-_dp_get_ready() { :; }
-
-_dp_open_dealers_pipe() { { [[ -p $_dp_tmp/ended ]] || mkfifo "$_dp_tmp/ended"; } && exec 196<>"$_dp_tmp/ended"; }
-_dp_open_tasks() { exec 191< <(_dp_deal); }
-_dp_tell_dealer() { echo "$1" >&196; }
-
-# In a slot. Fails if what the dealer has sent is no task.
-_dp_take_dealt_task() {
-    [[ $_dp_sprint_from ]] && { _dp_begin_sprint; return 1; }
-    _dp_get_ready
-    return 0
-}
-
-# In the watchdog. A slot that was killed has told nobody, and the others would wait for it for ever.
-_dp_watch_slots() {
-    local pids=() slot
-    read -r -a pids 2>/dev/null <"$_dp_tmp/slots"
-    for slot in "${!pids[@]}"; do
-        if kill -0 "${pids[slot]}" 2>/dev/null || [[ -e $_dp_tmp/left.$slot || ! -e $_dp_tmp/slots ]]; then continue; fi
-        _dp_note "left.$slot" ''
-        _dp_stop killed
-        _dp_tell_dealer left
-        printf x >&192
-    done
-}
-
-# As in slot.sh, what runs for each task is kept short, and leaves rare cases to other functions.
 _dp_deal() {
+    local how number
     exec 198>&1 >&2
     trap - EXIT
     LC_ALL=C
     _dp_begin_dealing
-    ((_dp_node_cpus)) && _dp_prepare_shares
     while :; do
-        while ((_dp_busy < _dp_slots && _dp_streak < _dp_patience)) && _dp_choose; do
-            ((_dp_busy++, _dp_node_cpus)) && _dp_give_share
+        while ((_dp_busy < _dp_slots)) && _dp_choose; do
+            ((_dp_node_cpus)) && _dp_give_share
+            _dp_busy=$((_dp_busy + 1))
             printf '%s _dp_i=%s\0' "$_dp_entry" "$_dp_number" >&198
         done
         ((_dp_busy)) || break
-        read -r -u 196 _dp_word _dp_ended
-        [[ $_dp_word == left ]] && return
-        [[ $_dp_ended ]] || continue  # The watchdog only says to look for new lists.
-        ((_dp_busy--, _dp_node_cpus)) && _dp_take_share_back "$_dp_ended"
-        [[ $_dp_word$_dp_streak$_dp_deadline == ok00 ]] || _dp_count_result "$_dp_word" "$_dp_ended"
-        ((_dp_may_sprint)) && _dp_consider_sprint
+        read -r -u 196 how number
+        [[ $how == left ]] && return
+        [[ $number ]] || continue  # The watchdog only says to look for new lists.
+        _dp_busy=$((_dp_busy - 1))
+        ((_dp_node_cpus)) && _dp_take_share_back "$number"
+        _dp_count_result "$how" "$number"
     done
-    ((_dp_streak < _dp_patience)) || _dp_event "sick ${_dp_node:-unknown}"
+    if _dp_has_lost_patience; then _dp_event "sick ${_dp_node:-unknown}"; fi
+    _dp_note dealt ''
 }
+
+# From any process of the job.
+_dp_tell_dealer() { echo "$1" >&196; }
 
 _dp_begin_dealing() {
-    _dp_busy=0 _dp_is_through=0 _dp_first_held=() _dp_count=0
+    _dp_busy=0 _dp_is_through=0 _dp_count=0
     _dp_open_list "$_dp_name" || _dp_cannot_deal "cannot read the task list"
     _dp_prepare_pool
+    if ((_dp_node_cpus)); then _dp_prepare_shares; fi
 }
 
+# _dp_open_list JOB. It is read as tasks start: a shell that held all of it would be slow to fork.
 _dp_open_list() {
     _dp_last=-1
     { exec 197<"$_dp_run/jobs/$1.tasks"; } 2>/dev/null || return
@@ -77,11 +50,17 @@ _dp_open_list() {
 
 # Sets $_dp_entry and $_dp_number to the task that is to start now, or fails.
 _dp_choose() {
-    [[ -e $_dp_tmp/stop ]] && return 1
+    if [[ -e $_dp_tmp/stop ]] || _dp_has_lost_patience; then return 1; fi
     until ((_dp_is_through)); do
-        if $_dp_next_entry; then _dp_win && return; else ((!_dp_node_cpus)) && _dp_next_list || return; fi
+        if ((_dp_node_cpus)); then _dp_fitting_entry || return; else _dp_next_entry || return; fi
+        _dp_win && return
     done
     return 1
+}
+
+# Of this list, or of the next.
+_dp_next_entry() {
+    until _dp_read_entry; do _dp_next_list || return; done
 }
 
 _dp_read_entry() {

@@ -3,6 +3,7 @@
 #
 # $_dp_begun exists once a set-up has begun in the tree. $_dp_begun.used exists once one is through, and
 # names the common inputs that set-ups have used up.
+# Owns: _dp_lacks (by the task's number), _dp_lacks_common, _dp_common_result.
 
 _dp_lacks=() _dp_lacks_common='' _dp_common_result=lost-common
 

@@ -1,7 +1,11 @@
 # shellcheck shell=bash disable=SC2154,SC2034
 # What an attempt that did not succeed printed last. Logs are appended to, so only the job knows where its part begins.
+#
+# Owns: _dp_log_sizes.
 
 _dp_size_of() { if [[ -f $_dp_tree/$_dp_dir/$1 && -s $_dp_tree/$_dp_dir/$1 ]]; then PATH=$_dp_path wc -c <"$_dp_tree/$_dp_dir/$1"; else echo 0; fi; }
+
+_dp_has_logs_already() { [[ -s $_dp_tree/$_dp_dir/$_dp_err || -s $_dp_tree/$_dp_dir/$_dp_out ]]; }
 
 _dp_note_log_sizes() { _dp_log_sizes="$(($(_dp_size_of "$_dp_err"))) $(($(_dp_size_of "$_dp_out")))"; }
 

@@ -4,6 +4,7 @@
 # A description of a file is its size, its time and its path in the tree, with a NUL after them. $_dp_run/known/ has
 # those of the files that are taken care of: `common` for the job's, and a list for each task, by its tag.
 # The context defines _dp_store_leftovers KEY PATH...
+# Owns: _dp_made, _dp_results.
 
 _dp_room_for_a_task=100000000
 
@@ -79,7 +80,7 @@ _dp_see_to_undeclared() {
 _dp_note_declared() {
     local description
     {
-        _dp_describe "$_dp_dir" "${_dp_outputs[@]}" ${_dp_more:+"${_dp_maybe[@]}"}
+        _dp_describe "$_dp_dir" "${_dp_outputs[@]}" "${_dp_maybe[@]}"
         [[ -z $_dp_common_patterns ]] || _dp_describe . "${_dp_common_patterns[@]}"
         _dp_describe "$_dp_dir" "$_dp_out" "$_dp_err" | while IFS= read -r -d '' description; do
             ((${description%% *} > _dp_long_log)) || printf '%s\0' "$description"

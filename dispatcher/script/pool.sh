@@ -3,13 +3,16 @@
 #
 # Only the claim decides who runs a task. The files in pools/ are hints, which any job may overwrite at any time. They
 # keep a job from trying claims that are known to be taken. A wrong one can only hide a task until the driver frees it.
+#
+# Owns, of the lists: _dp_list (the open one's seat), _dp_visited, _dp_first_open, _dp_fruitless, _dp_hinted,
+# _dp_has_passed. Of a requeue: _dp_unfinished, _dp_again_as. Of its own tasks: _dp_streak, _dp_patience, _dp_has_heard,
+# _dp_began, _dp_timed, _dp_mean, _dp_spread.
 
 _dp_most_fruitless=8  # So many lists without a task that is short enough, and a job looks no further.
 
 # Hooks, which a context without a shared disk replaces. Names are relative to the run's folder.
 _dp_get() { _dp_got=''; read -r _dp_got 2>/dev/null <"$_dp_run/$1"; }
 _dp_put() { printf '%-63s\n' "$2" 2>/dev/null 1<>"$_dp_run/$1"; }
-_dp_fetch_list() { :; }
 
 # 1 if it is taken, and 2 if it cannot be made. For the void, see engine/loop/pools.py.
 _dp_take_claim() {
@@ -26,14 +29,11 @@ _dp_why_not_claimed() {
 
 # In a slot, before the task.
 _dp_get_ready() {
-    for _dp_input in "${_dp_required[@]}"; do [[ -e $_dp_tree/$_dp_input ]] || _dp_lacks[_dp_i]=$_dp_input; done
-    [[ -z $_dp_wanted ]] || _dp_warn_of_gone_input
-}
-
-_dp_warn_of_gone_input() {
-    for _dp_input in "${_dp_wanted[@]}"; do
-        [[ -e $_dp_tree/$_dp_input ]] && continue
-        _dp_event "warn the input $_dp_input is gone: a task has used it up, or it was purged"
+    local input
+    for input in "${_dp_required[@]}"; do [[ -e $_dp_tree/$input ]] || _dp_lacks[_dp_i]=$input; done
+    for input in "${_dp_wanted[@]}"; do
+        [[ -e $_dp_tree/$input ]] && continue
+        _dp_event "warn the input $input is gone: a task has used it up, or it was purged"
         break
     done
     _dp_wanted=()
@@ -202,6 +202,9 @@ _dp_note_start() {
     _dp_began[_dp_number]=$_dp_ms
 }
 
+_dp_has_lost_patience() { ((_dp_streak >= _dp_patience)); }
+
+# _dp_count_result HOW NUMBER
 _dp_count_result() {
     case $1 in
         ok) _dp_has_heard=1 _dp_patience=$((3 * _dp_streak > _dp_patience ? 3 * _dp_streak : _dp_patience)) _dp_streak=0

@@ -18,17 +18,9 @@ from dispatcher.script.words import quote
 
 LONG_LIST = 100  # A list of more common inputs is written once for their tree, and not for each launch.
 _RUNNER = (
-    "runner.sh",
-    "setup.sh",
-    "strict.sh",
-    "slot.sh",
-    "stopping.sh",
-    "deadline.sh",
-    "inputs.sh",
-    "outputs.sh",
-    "checkpoints.sh",
-    "last_words.sh",
-    "watchdog.sh",
+    *("runner.sh", "events.sh", "hooks.sh", "setup.sh", "strict.sh", "stopping.sh", "deadline.sh", "watchdog.sh"),
+    *("dealer.sh", "slot.sh", "inputs.sh", "patterns.sh", "outputs.sh", "parts.sh", "strays.sh"),
+    *("checkpoints.sh", "last_words.sh"),
 )
 # One program with plain words and redirections, which means the same with `exec` before it.
 _ONE_PROGRAM = re.compile(r"([\w./][\w./+-]*)(?: +(?:[12]?>>? ?|< ?)?[\w./+,:=@%-]+)* *", re.A)
@@ -51,7 +43,6 @@ class Frame:
     walltime: int | None  # If the script is to enforce it.
     lifetime: int | None  # For how long it can run tasks, whoever enforces that.
     replicated: bool
-    shares_a_disk: bool
     hooks: str
     also_read: tuple[str, ...] = ()  # Folders that inputs are links to.
 
@@ -59,6 +50,7 @@ class Frame:
 def script(launch: Launch, frame: Frame) -> str:
     resources = launch.resources
     pinned = resources.strategy["if_cuda_multi_devices"] and not launch.has_shares
+    appended = environment.script(resources.append_script, resources) if resources.append_script else ""
     lines = [
         *frame.header,
         *header.flag_lines(resources),
@@ -79,37 +71,34 @@ def script(launch: Launch, frame: Frame) -> str:
         f"_dp_common_patterns=({to_keep(launch.backward_common)})",
         f"_dp_common_list=$_dp_run/{_common_list_of(launch)}",
         f"_dp_is_strict={'1' if environment.is_strict(resources) else ''}",
+        f"_dp_append_script={appended}",
         "set --",
         *map(library.load, _RUNNER),
-        *_dealer(launch, frame),
+        *_for_the_dealer(launch, frame),
         frame.hooks,
         "",
-        "_dp_begin",
-        *environment.setup(resources),
-        *container.lines(resources, frame.also_read, launch.reruns),
-        "_dp_run_tasks",
     ]
-    if resources.append_script:
-        lines.append(f"_dp_append {environment.script(resources.append_script, resources)}")
-    return "\n".join([*lines, "_dp_finish", ""])
+    before, after = library.load("main.sh").split("\n: the set-up\n")
+    setup = [*environment.setup(resources), *container.lines(resources, frame.also_read, launch.reruns)]
+    return "\n".join([*lines, before, *setup, after, ""])
 
 
-def _dealer(launch: Launch, frame: Frame) -> Iterator[str]:
-    """Only a job that must choose among its tasks has one."""
+def _for_the_dealer(launch: Launch, frame: Frame) -> Iterator[str]:
     resources = launch.resources
-    if launch.seat or launch.has_shares:
-        yield library.load("dealer.sh")
     if launch.has_shares:
         longest = math.inf if launch.seat else max(map(len, launch.jobs.values()))
         yield f"_dp_slots={min(resources.cpu_per_node, longest)}"
         yield f"_dp_node_cpus={resources.cpu_per_node} _dp_node_gpus={resources.gpu_per_node}"
         yield library.load("shares.sh")
+    else:
+        yield "_dp_node_cpus=0"
     if launch.seat:
         yield f"_dp_pool={launch.seat.pool} _dp_seat=$(({launch.seat.number} + _dp_element)) _dp_node={frame.node}"
         yield f"_dp_patience={launch.patience}"
         yield library.load("pool.sh")
-        if resources.slots == 1 and frame.shares_a_disk and not launch.has_shares:
-            yield library.load("sprint.sh")
+    else:
+        yield "_dp_pool=''"
+        yield library.load("alone.sh")
 
 
 def task_lists(launch: Launch, packed: bool = False, checked: bool = False) -> dict[str, bytes]:
@@ -117,22 +106,19 @@ def task_lists(launch: Launch, packed: bool = False, checked: bool = False) -> d
 
     With `packed`, a job fetches their inputs itself. With `checked`, it looks for them before it starts a task.
     """
-    lists = {}
-    for name, members in launch.jobs.items():
-        entries = (_task(number, member, launch.resources, packed) for number, member in enumerate(members))
-        if launch.seat or launch.has_shares:
-            entries = (
-                _for_a_dealer(launch, each, entry, checked) for each, entry in zip(members, entries, strict=True)
-            )
-        lists[layout.task_list(name)] = _list_of(entries)
-    return lists
+    return {
+        layout.task_list(name): _list_of(
+            _entry(launch, number, member, packed, checked) for number, member in enumerate(members)
+        )
+        for name, members in launch.jobs.items()
+    }
 
 
-def _for_a_dealer(launch: Launch, member: Member, entry: str, checked: bool) -> str:
+def _entry(launch: Launch, number: int, member: Member, packed: bool, checked: bool) -> str:
     """The dealer reads the words at the front, which mean nothing to the shell."""
     needs = member.spec.needs
     milliseconds = -1 if member.spec.checkpoints else math.ceil(1000 * member.seconds)
-    entry = f": {milliseconds} {needs.cpus} {needs.gpus} ; {entry}"
+    entry = f": {milliseconds} {needs.cpus} {needs.gpus} ; {_task(number, member, launch.resources, packed)}"
     if launch.seat and checked:
         required, wanted = _to_look_for(member)
         entry += f" _dp_required=({' '.join(map(quote, required))})"
@@ -193,14 +179,12 @@ def _task(number: int, member: Member, resources: Resources, packed: bool) -> st
         f"_dp_i={number} _dp_tag={member.tag} _dp_dir={quote(spec.folder)} "
         f"_dp_out={quote(spec.outlog or '')} _dp_err={quote(spec.errlog or '')} "
         f"_dp_index={member.position} _dp_attempt={member.attempt} "
-        f"_dp_steps=({steps}) _dp_marks=({' '.join(step_tags)}) "
+        f"_dp_steps=({steps}) _dp_step_tags=({' '.join(step_tags)}) "
         f"_dp_outputs=({_patterns(spec.outputs)})"
     )
     simple = _ONE_PROGRAM.fullmatch(spec.steps[0]) if len(spec.steps) == 1 else None
     text += f" _dp_program={simple[1] if simple else ''}"
-    text += " _dp_more="
-    if spec.checkpoints or spec.optional:
-        text += f"1 _dp_saves=({to_keep(spec.checkpoints)}) _dp_maybe=({_patterns(spec.optional)})"
+    text += f" _dp_saves=({to_keep(spec.checkpoints)}) _dp_maybe=({_patterns(spec.optional)})"
     if packed:
         pack = Parcel("", spec.folder, spec.inputs).key if spec.inputs else ""
         text += f" _dp_pack={pack} _dp_shared={int(member.shared)} _dp_keep=({to_keep(spec.results)})"

@@ -5,21 +5,22 @@
 # would not need. So it waits for no task but those that had started when its turn came.
 #
 # Entries that have been read and not started are held, in one chain for each shape: cpus * 1000 + gpus.
+# Owns: _dp_free_*, _dp_held*, _dp_first_held, _dp_last_held, _dp_shape, _dp_shape_of, _dp_*passing, _dp_device_user.
 
 _dp_prepare_shares() {
     _dp_devices=()
     ((_dp_node_gpus)) && _dp_find_devices "$_dp_node_gpus"
     ((_dp_node_gpus <= ${#_dp_devices[@]})) || _dp_node_gpus=${#_dp_devices[@]}
     _dp_free_cpus=$_dp_node_cpus _dp_free_gpus=$_dp_node_gpus
-    _dp_held=() _dp_held_time=() _dp_held_after=() _dp_last_held=() _dp_shape_of=() _dp_passing=() _dp_device_user=()
-    _dp_next_entry=_dp_fitting_entry
+    _dp_first_held=() _dp_held=() _dp_held_time=() _dp_held_after=() _dp_last_held=() _dp_shape_of=() _dp_passing=() _dp_device_user=()
 }
 
 _dp_fitting_entry() {
     local cpus gpus shape
     while ((_dp_free_cpus)); do
         if ! _dp_oldest_held 1000000 1000; then
-            if _dp_read_entry; then _dp_hold; else _dp_next_list || return; fi
+            _dp_next_entry || return
+            _dp_hold
             continue
         fi
         cpus=$((_dp_shape / 1000)) gpus=$((_dp_shape % 1000))

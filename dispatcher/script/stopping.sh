@@ -2,9 +2,11 @@
 # How a job is told to stop, and how it tells its tasks. A task that was told is no success, whatever it exits with.
 #
 # $_dp_tmp/stop holds the reason once the job is stopping. $_dp_tmp/slot.N names the task in each slot.
+# Owns: _dp_tmp, _dp_warnings, _dp_own_SIGNAL, and in a slot _dp_stopped.
 
 # Schedulers send these ahead of a job's end, so that programs can save their work.
 _dp_warnings='USR1 USR2 XCPU INT'
+_dp_kill_after=20  # Seconds from SIGTERM to SIGKILL.
 _dp_long_step=10 _dp_late_by=0.2  # See _dp_await_late_signal.
 
 # The runner's own folder. Its name is hidden from a task's `rm -rf $TMPDIR/*`, and it keeps some room in reserve.
@@ -16,7 +18,7 @@ _dp_make_tmp() {
 }
 
 _dp_furnish_tmp() {
-    { printf '%65536s' '' >"$_dp_tmp/reserve" && mkfifo "$_dp_tmp/lock" "$_dp_tmp/wake"; } 2>/dev/null
+    { printf '%65536s' '' >"$_dp_tmp/reserve" && mkfifo "$_dp_tmp/lock" "$_dp_tmp/wake" "$_dp_tmp/ended"; } 2>/dev/null
 }
 
 # _dp_note NAME TEXT: write one of the runner's own files, even if the disk has filled up or a cleaner has been by.
@@ -95,13 +97,23 @@ _dp_wait() {
     done
 }
 
+# By the watchdog, which has written why, or along with its job.
+_dp_task_was_told() { [[ -e $_dp_tmp/why.$_dp_tag ]] || _dp_is_stopping; }
+
+# With success, at once, and with no sign of a signal. Slurm's steps have their own: see steps.sh.
+_dp_step_ended_plainly() {
+    ((_dp_code == 0 && SECONDS == _dp_step_began && !_dp_stopped)) &&
+        [[ ! (-e $_dp_tmp/stop || -e $_dp_tmp/why.$_dp_tag || -e $_dp_tmp/continued || -e $_dp_tmp/steps.$_dp_slot) ]]
+}
+
+# Sets $_dp_end, once a step's shell has ended.
 _dp_judge_step() {
-    ((_dp_code > 128)) && _dp_wait "$_dp_pid"
-    [[ -e $_dp_tmp/why.$_dp_tag ]] || _dp_is_stopping || _dp_await_late_signal
-    if [[ -e $_dp_tmp/why.$_dp_tag ]] || _dp_is_stopping; then _dp_wait_for_group; fi
-    if [[ -e $_dp_tmp/why.$_dp_tag ]]; then
-        read -r _dp_end _ <"$_dp_tmp/why.$_dp_tag"
-    elif _dp_is_stopping || _dp_steps_were_told; then
+    _dp_await_late_signal
+    if _dp_task_was_told; then
+        _dp_wait_for_group
+        _dp_end=stopped
+        if [[ -e $_dp_tmp/why.$_dp_tag ]]; then read -r _dp_end _ <"$_dp_tmp/why.$_dp_tag"; else _dp_stopped=1; fi
+    elif _dp_steps_were_told; then
         _dp_end=stopped _dp_stopped=1
     elif ((_dp_code)); then
         _dp_end="exit"
@@ -111,16 +123,18 @@ _dp_judge_step() {
 # The task's signal may be the first of the whole job's, and the task may have answered it with any exit code. To wait
 # after every short task would cost too much, but Slurm sends SIGCONT to all of a job before it sends SIGTERM to any.
 _dp_await_late_signal() {
-    local PATH=$_dp_path pause=''
+    local pause=''
     ((SECONDS - _dp_step_began >= _dp_long_step)) && pause=$_dp_late_by
     [[ -e $_dp_tmp/continued ]] && pause=2
     ((_dp_code > 128)) && [[ "TERM $_dp_warnings " == *"$(kill -l "$_dp_code" 2>/dev/null || echo none) "* ]] && pause=2
-    [[ -z $pause ]] || { sleep "$pause" || _dp_is_stopping || sleep "$pause"; } 2>/dev/null
+    [[ -z $pause ]] || _dp_task_was_told && return
+    local PATH=$_dp_path
+    { sleep "$pause" || _dp_is_stopping || sleep "$pause"; } 2>/dev/null
 }
 
 # The task's shell dies of the signal at once, while the program that it started may still be saving its work.
 # The watchdog or the scheduler ends one that takes too long.
 _dp_wait_for_group() {
     local _dp_left=" $_dp_pid" PATH=$_dp_path
-    while kill -0 -- "-$_dp_pid" 2>/dev/null && _dp_list_leftovers; do sleep 0.2; done
+    while kill -0 -- "-$_dp_pid" 2>/dev/null && _dp_list_strays; do sleep 0.2; done
 }

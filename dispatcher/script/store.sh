@@ -1,6 +1,8 @@
 # shellcheck shell=bash disable=SC2154,SC2030,SC2031,SC2015
 # The runner's hooks for a job that shares no disk with the driver. The run's folder and the tree are
 # local; what the driver must see goes to the object store, through the context's store_ functions.
+#
+# Owns: _dp_environment, _dp_libraries, _dp_again, _dp_inputs, _dp_next_orders, _dp_last_peek, and options for tar.
 
 _dp_environment=$(export -p) _dp_libraries=$LD_LIBRARY_PATH _dp_again=0 _dp_tar_options=()
 _dp_inputs=$_dp_run/inputs _dp_unpack_options=() _dp_slot='' _dp_is_still_whole=:
@@ -74,7 +76,7 @@ _dp_unpack() {
         mode=${line%% *} name=${line#* }
         [[ ${_dp_unpack_options[0]} && -s $2/$name ]] && continue
         _dp_get_input "$digest" || return
-        # The pack has an empty file with its time. One of format 1 has not, and only says whether it is executable.
+        # The pack may have an empty file with its time. If not, it may only say whether the file is executable.
         case $mode in 0) mode=644 ;; 1) mode=755 ;; esac
         mkdir -p "$2/${name%/*}" && cp "$_dp_inputs/$digest" "$_dp_inputs/copy" || return
         [[ ! -e $2/$name ]] || touch -r "$2/$name" "$_dp_inputs/copy" 2>/dev/null
@@ -129,17 +131,17 @@ _dp_restore_task() {
     local archive=$_dp_tmp/state.$_dp_slot.tar
     [[ -e $_dp_run/tags/$_dp_tag ]] && return
     _dp_restore_folder "$archive" || return
-    [[ $_dp_more && $_dp_saves ]] && _dp_optional "results/${_dp_tag%_*}.checkpoint.tar" "$archive" || return 0
+    [[ $_dp_saves ]] && _dp_optional "results/${_dp_tag%_*}.checkpoint.tar" "$archive" || return 0
     mkdir -p "$_dp_tree/$_dp_dir" && $_dp_tar -xof "$archive" -C "$_dp_tree/$_dp_dir" && rm -f "$archive"
 }
 
 _dp_restore_folder() {
     local mark archive=$1
     # A host may vanish between storing a step and reporting that the task had started at all.
-    ((_dp_again || _dp_attempt > 1 || ${#_dp_marks[@]})) || return 0
+    ((_dp_again || _dp_attempt > 1 || ${#_dp_step_tags[@]})) || return 0
     _dp_optional "state/$_dp_tag.tar" "$archive" || return 0
     mkdir -p "$_dp_tree/$_dp_dir" && $_dp_tar -xof "$archive" -C "$_dp_tree/$_dp_dir" || return
-    for mark in "${_dp_marks[@]}"; do
+    for mark in "${_dp_step_tags[@]}"; do
         grep -qsxF "$mark" "$_dp_tree/$_dp_dir/.dispatcher" && : >"$_dp_run/tags/$mark"
     done
     rm -f "$_dp_tree/$_dp_dir/.dispatcher" "$archive"
@@ -194,7 +196,7 @@ _dp_keep_common() (
 _dp_keep_step() {
     local mark
     ((_dp_chief && !_dp_shared)) || return 0
-    for mark in "${_dp_marks[@]}"; do
+    for mark in "${_dp_step_tags[@]}"; do
         [[ -e $_dp_run/tags/$mark ]] && echo "$mark"
     done >"$_dp_tree/$_dp_dir/.dispatcher"
     _dp_pack_up "state/$_dp_tag.tar" "$_dp_tree/$_dp_dir" .
@@ -229,7 +231,7 @@ _dp_keep_job() {
     if [[ -e $_dp_run/stored ]] && ! _dp_keep_common fetched all; then
         _dp_event "warn the common outputs could not be stored as they were at the job's end"
     fi
-    [[ $_dp_how == "done" || $_dp_how == setup ]] && ((!_dp_replicated)) || return 0
+    _dp_must_not_run_again || return 0
     echo closed >"$_dp_run/claims/closed"
     _dp_store put "$_dp_run/claims/closed" "claims/$_dp_name"
 }
@@ -285,11 +287,11 @@ _dp_answer_peek() {
     read -r tag word <"$_dp_run/peeks"
     [[ $tag == "$_dp_tag" && $word != "$_dp_last_peek" ]] || return 0
     _dp_last_peek=$word
-    _dp_pack_up "results/$tag-$word.tar" "$_dp_tree/$_dp_dir" "${_dp_keep[@]}" ${_dp_more:+"${_dp_saves[@]}"} \
+    _dp_pack_up "results/$tag-$word.tar" "$_dp_tree/$_dp_dir" "${_dp_keep[@]}" "${_dp_saves[@]}" \
         ${_dp_out:+"$_dp_out"} ${_dp_err:+"$_dp_err"} &
 }
 
-_dp_last_words() {
+_dp_send_last_events() {
     local deadline=$((SECONDS + 70))
     while [[ $_dp_tmp && ! -e $_dp_tmp/watchdog-gone ]] && ((SECONDS < deadline)); do PATH=$_dp_path sleep 0.02; done
     _dp_send_events

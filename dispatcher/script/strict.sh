@@ -2,7 +2,8 @@
 # A command fails when a part of it fails. strict.py puts the calls into users' text. Any sh can read this, as an
 # image may have no bash.
 #
-# Each part that fails adds its status and its text to the file $_dp_parts, with a NUL after them.
+# Each part that fails adds its status and its text to the file $_dp_errors, with a NUL after them. The shell
+# then runs $_dp_before_exit, and ends.
 # Owns: _dp_piped, _dp_failed_writer, _dp_trap_exits, _dp_excused_at, _dp_was_strict.
 
 _dp_be_strict() {
@@ -18,7 +19,7 @@ _dp_be_strict() {
 
 _dp_use_pipefail() { if (set -o pipefail) 2>/dev/null; then set -o pipefail; fi; }
 
-_dp_note_part() { printf '%s %s\0' "$1" "$2" 2>/dev/null >>"${_dp_parts:-/dev/null}" || :; }
+_dp_note_error() { printf '%s %s\0' "$1" "$2" 2>/dev/null >>"${_dp_errors:-/dev/null}" || :; }
 
 # _dp_on_error STATUS TEXT. Within a writer, such as a loop, a program that loses its reader has not failed, and the rest
 # must run. Only `set +e` lets it, so from then on this trap does the work of errexit.
@@ -28,7 +29,8 @@ _dp_on_error() {
         set +e
         _dp_trap_exits=e
     else
-        case $2 in *_dp_piped* | 'return "${!last}"') _dp_note_part "$1" "${_dp_failed_writer-}" ;; *) _dp_note_part "$1" "$2" ;; esac
+        case $2 in *_dp_piped* | 'return "${!last}"') _dp_note_error "$1" "${_dp_failed_writer-}" ;; *) _dp_note_error "$1" "$2" ;; esac
+        ${_dp_before_exit-:}
         [ -z "${_dp_trap_exits-}" ] || exit "$1"
     fi
 }
@@ -59,8 +61,8 @@ _dp_blames_the_pipe() {
 # _dp_hear_the_background STATUS: errexit may have stopped lines in the background, which a plain `wait` does not tell.
 _dp_hear_the_background() {
     case $1$- in 0*e*) ;; *) exit "$1" ;; esac
-    [ -s "${_dp_parts:-/dev/null}" ] || return 0
-    IFS=' ' read -r _dp_status _ <"$_dp_parts" || :
+    [ -s "${_dp_errors:-/dev/null}" ] || return 0
+    IFS=' ' read -r _dp_status _ <"$_dp_errors" || :
     exit "$_dp_status"
 }
 

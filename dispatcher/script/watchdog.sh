@@ -1,5 +1,7 @@
 # shellcheck shell=bash disable=SC2154
 # The process beside the runner that keeps time, heeds the driver, and outlives a kill of the main shell.
+#
+# Owns: _dp_looks_until_forgotten, _dp_first_seen.
 
 _dp_main_is_alive() {
     local line
@@ -104,5 +106,18 @@ _dp_watch_tasks() {
             _dp_note "why.$tag" "$why $clock"
             kill -TERM -- "-$pid" 2>/dev/null
         fi
+    done
+}
+
+# A slot that was killed has told nobody, and the others would wait for it for ever.
+_dp_watch_slots() {
+    local pids=() slot
+    read -r -a pids 2>/dev/null <"$_dp_tmp/slots"
+    for slot in "${!pids[@]}"; do
+        if kill -0 "${pids[slot]}" 2>/dev/null || [[ -e $_dp_tmp/left.$slot || ! -e $_dp_tmp/slots ]]; then continue; fi
+        _dp_note "left.$slot" ''
+        _dp_stop killed
+        _dp_tell_dealer left
+        printf x >&192
     done
 }

@@ -87,7 +87,7 @@ def test_in_place_results_gather_while_many_common_inputs_would_be_looked_at_for
     looks = calls_of(monkeypatch, in_place.Drift, "examine")
     lazy.write("model")
     lazy.run(lazy.tasks(4, "sleep 0.1"), {"group_size": 0}, submission={"forward_common_files": ["model"]})
-    assert len(looks) <= 2
+    assert len(looks) in (1, 2)
     assert lazy.read("t3/out") == "t3"
 
 

@@ -42,8 +42,10 @@ def test_a_job_whose_set_up_fails_costs_its_tasks_nothing_while_another_runs_the
 
 
 def job(host, began, last_success=None, gave_up=False):
-    fields = dict.fromkeys(("name", "job_hash", "run", "launch", "scope", "env"), "")
-    made = JobState(**fields, element=0, size=1, raised=Raised(), replicated=False, members=[], created=0, since=0)
+    fields = dict.fromkeys(("name", "run", "launch", "scope"), "") | dict.fromkeys(
+        ("replicated", "heeds_recalls"), False
+    )
+    made = JobState(**fields, element=0, size=1, raised=Raised(), members=[], created=0, since=0)
     made.host, made.began, made.last_success, made.gave_up_on = host, began, last_success, f"n-{host}" * gave_up
     return made
 

@@ -126,3 +126,10 @@ def test_shell_jobs_do_not_deal_out_the_same_gpus(lab, max_jobs):
     tasks = [task(lab, f"t{i}", gpus=1, body="sleep 0.3") for i in range(3)]
     lab.run(tasks, {"gpu_per_node": 1, "max_jobs": max_jobs})
     assert max(map(len, moments(lab))) == 1
+
+
+def test_a_slot_that_waits_longer_than_the_users_tmout_stays(lab, monkeypatch):
+    monkeypatch.setenv("TMOUT", "1")
+    tasks = [Task(command, f"t{n}", cpus=2) for n, command in enumerate(["sleep 1.5", "true", "true"])]
+    lab.run(tasks, {"cpu_per_node": 2, "group_size": 0})
+    assert len(lab.state.jobs) == 1

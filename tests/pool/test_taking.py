@@ -242,7 +242,7 @@ def test_a_broken_set_up_ends_the_run(lab):
     assert not lab.ran()
 
 
-def test_tiny_tasks_run_once_whatever_breaks_into_a_sprint(lab):
+def test_tiny_tasks_run_once_whatever_comes_between_them(lab):
     special = {40: "sleep 2.1", 90: '[ "$DISPATCHER_ATTEMPT" = 2 ] || exit 1', 120: ": >in2; : >in2 || exit"}
     tasks = [lab.task(f"t{i}", special.get(i, ""), f"cat in >out; echo >../all/{i}") for i in range(400)]
     resources = {**POOL, "max_jobs": 3, "walltime": "1h", "prepend_script": ["mkdir -p all"]}
@@ -252,7 +252,7 @@ def test_tiny_tasks_run_once_whatever_breaks_into_a_sprint(lab):
     assert [task.attempts for task in lab.record.tasks()] == [2 if i == 90 else 1 for i in range(400)]
 
 
-def test_a_node_that_goes_bad_in_a_sprint_is_noticed(lab):
+def test_a_node_that_goes_bad_among_tiny_tasks_is_noticed(lab):
     tasks = [lab.task(f"t{i}", "exit 1" if i >= 50 else "") for i in range(100)]
     lab.run(tasks, {**POOL, "max_jobs": 1}, exit_on_submit=True)
     until(lambda: not lab.live_jobs())

@@ -11,9 +11,7 @@ SHELL = "\n".join(path.read_text() for path in Path(layout.__file__).parents[1].
 
 
 def test_the_runner_writes_the_events_that_the_record_reads():
-    assert set(re.findall(r'(?:_dp_event "|EPOCHREALTIME:-.*\} )(\w+)', SHELL)) == {
-        each.__name__.lower() for each in get_args(AnyEvent)
-    }
+    assert set(re.findall(r'_dp_event "(\w+)', SHELL)) == {each.__name__.lower() for each in get_args(AnyEvent)}
 
 
 def test_the_runner_ends_tasks_in_the_ways_that_the_record_knows():

@@ -72,7 +72,7 @@ def run(text, folder, shell="bash"):
 
 
 def strictly(text, folder, shell="bash"):
-    return run(f"_dp_parts={folder}/parts\n{library.load('strict.sh')}\n{strict.command(text)}", folder, shell)
+    return run(f"_dp_errors={folder}/parts\n{library.load('strict.sh')}\n{strict.command(text)}", folder, shell)
 
 
 @pytest.mark.parametrize("text", ORDINARY)

@@ -16,6 +16,8 @@ SITES = Path(__file__).parent.parent / "sites/services"
 
 def need(present, how):
     """Skip with a line on how to get what is missing; in CI that is a failure."""
+    if os.environ.get("NO_SERVICES"):
+        pytest.skip("needs a service, or a program that not every machine has")
     if not present:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"not available here: {how}")
 

@@ -13,6 +13,9 @@ def held(lab, monkeypatch, holding):
     """A lab that holds files in the way that the test is parametrised with."""
     if holding == "store":
         return configure_yarn(lab, monkeypatch)
+    if holding == "linked":
+        configure(lab, "Shell", "Local").machine["remote_profile"] = {"symlink": True}
+        return lab
     return configure(lab, "Shell", {"copied": "Local", "ssh": "SSH", "in-place": "LazyLocal"}[holding])
 
 

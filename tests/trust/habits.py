@@ -5,9 +5,9 @@ import pytest
 from dispatcher import Task
 from tests.support.waiting import until
 
-everywhere = pytest.mark.parametrize("holding", ["copied", "in-place", "store"])
+everywhere = pytest.mark.parametrize("holding", ["copied", "linked", "in-place", "store"])
 with_copies = pytest.mark.parametrize("holding", ["copied", "ssh", "store"])
-on_a_disk = pytest.mark.parametrize("holding", ["copied", "in-place"])
+on_a_disk = pytest.mark.parametrize("holding", ["copied", "linked", "in-place"])
 
 NO_RETRY = {"retry_count": 0}
 

@@ -106,3 +106,9 @@ def test_a_task_that_saves_for_ever_is_stopped_at_a_bound(lab):
     failed = failure(lab, [task], {"walltime": "1s", "strategy": {"max_continuations": 2}})
     assert (lab.ran(), failed.cause) == ({"t": 3}, "time limit")
     assert "strategy.max_continuations" in failed.detail
+
+
+def test_a_set_up_that_fails_after_setting_its_own_trap_is_a_failed_set_up(lab):
+    failed = failure(lab, [lab.task("t")], {"prepend_script": [f"trap '{lab.note('trapped')}' EXIT", CRASH]})
+    assert (failed.cause, lab.ran()) == ("set-up failed", {"trapped": 1})
+    assert f"`{CRASH}` returned 3" in failed.detail

@@ -188,7 +188,7 @@ def test_a_task_folder_that_is_deleted_meanwhile_gets_its_result_all_the_same(la
 def test_folders_that_a_task_has_closed_are_cleaned_too(lab):
     configure(lab, "Shell", "SSH")  # Jobs then do not run as root, who may enter any folder.
     command = (
-        "cat in >out; chmod 400 out; mkdir -p d/e scratch; touch d/e/f scratch/x; chmod 500 d/e d; chmod 0 scratch"
+        "cat in >out; chmod 400 out; mkdir -p d/e scratch; tee d/e/f <in >scratch/x; chmod 500 d/e d; chmod 0 scratch"
     )
     lab.run([lab.task("t", command=command)])
     assert (lab.read("t/out"), os.listdir(lab.remote)) == ("t", ["leftovers"])

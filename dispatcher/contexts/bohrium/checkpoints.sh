@@ -33,7 +33,7 @@ _dp_drop_checkpoints() {
 
 _dp_restore_checkpoints() (
     while IFS= read -r -d '' entry; do
-        [[ $entry == *_dp_saves=* ]] && eval "$entry" && [[ $_dp_more && $_dp_saves ]] || continue
+        [[ $entry == *_dp_saves=* ]] && eval "$entry" && [[ $_dp_saves ]] || continue
         [[ -e $_dp_run/tags/$_dp_tag ]] && continue
         copy=$_dp_run/checkpoints/$_dp_tag
         # The platform may have been copying it off the node as that went, or as a newer one took its place.

@@ -30,15 +30,20 @@ _dp_keep_task() {
         _dp_end=ok
         _dp_check_outputs
     fi
-    [[ $_dp_end == ok && $_dp_more && $_dp_saves ]] && _dp_drop_checkpoints
+    [[ $_dp_end == ok && $_dp_saves ]] && _dp_drop_checkpoints
     [[ $_dp_end == ok ]] || _dp_save_steps
     # Now too: if the node is reclaimed, the task does not run again to make its share of them.
-    if [[ $_dp_end == ok ]] && ((${#_dp_common[@]})) && read -r -n 1 -u 192; then
-        _dp_gather early . "${_dp_common[@]}"
-        printf x >&192
-    fi
+    if [[ $_dp_end == ok ]] && ((${#_dp_common[@]})); then _dp_gather_common_outputs; fi
     _dp_see_to_undeclared
     _dp_gather tree "$_dp_dir" "$_dp_out" "$_dp_err" "${_dp_results[@]}"
+}
+
+# One slot at a time.
+_dp_gather_common_outputs() {
+    local PATH=$_dp_path
+    until mkdir "$_dp_tmp/gathering" 2>/dev/null || [[ ! -d $_dp_tmp ]] || _dp_is_stopping; do sleep 0.05; done
+    _dp_gather early . "${_dp_common[@]}"
+    rm -rf "$_dp_tmp/gathering"
 }
 
 _dp_store_leftovers() { _dp_gather tree . "${@:2}"; }
@@ -51,7 +56,7 @@ _dp_keep_job() {
 
 # A retry starts on a new disk, so it can skip a finished step only if it gets the folder too.
 _dp_save_steps() (
-    [[ ${_dp_marks[0]} && -e $_dp_run/tags/${_dp_marks[0]} ]] && ((!_dp_shared)) || exit 0
+    [[ ${_dp_step_tags[0]} && -e $_dp_run/tags/${_dp_step_tags[0]} ]] && ((!_dp_shared)) || exit 0
     PATH=$_dp_path own=./${_dp_run##*/} file=$_dp_run/saved/$_dp_tag
     _dp_has_tar || exit 0
     _dp_let_checkpoints_go_first
@@ -69,23 +74,12 @@ _dp_has_tar() {
 
 # _dp_gather INTO FOLDER PATTERN...
 _dp_gather() (
-    PATH=$_dp_path IFS='' into=$1 folder=$2 status=0
-    set +f
-    shopt -u dotglob failglob nocaseglob
+    local PATH=$_dp_path into=$1 folder=$2 status=0 pattern matches file
     cd "$_dp_tree/$folder" 2>/dev/null || exit 0
-    shift 2
-    for pattern; do
-        # shellcheck disable=SC2206
-        if [[ $pattern == . ]]; then
-            files=(./* ./.[!.]* ./..?*)
-        elif [[ -z $pattern ]]; then
-            continue
-        elif [[ -e ./$pattern ]]; then
-            files=("./$pattern")
-        else
-            files=(./$pattern)
-        fi
-        for file in "${files[@]}"; do
+    for pattern in "${@:3}"; do
+        _dp_expand "$pattern"
+        [[ $pattern == . ]] && matches=(./* ./.[!.]* ./..?*)
+        for file in "${matches[@]}"; do
             if [[ ! -e $file ]] || _dp_is_the_jobs "$folder/$file"; then continue; fi
             $_dp_place "$file" "$_dp_run/$into/$folder/${file%/*}" || status=1
         done

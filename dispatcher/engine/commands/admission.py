@@ -20,7 +20,7 @@ from dispatcher.record.values import Ending, Phase
 
 
 class Admission:
-    """The first tasks become the record's list, and begin the session. Later ones are added to that list."""
+    """The first tasks become the record's list and begin the session. Later ones join it; no command brings any yet."""
 
     def __init__(self, driver: Driver, choice: Choice, kin: Kin) -> None:
         self._driver, self._session = driver, driver.session

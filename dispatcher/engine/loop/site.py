@@ -18,10 +18,10 @@ from dispatcher.engine.loop.pools import Pools
 from dispatcher.engine.loop.purges import Purges
 from dispatcher.engine.loop.submitter import Submitter
 from dispatcher.engine.outage import Activity
+from dispatcher.engine.policies import policy_for
 from dispatcher.engine.rules import planner, pools
 from dispatcher.engine.rules.lifecycle import Moment, Verb
 from dispatcher.engine.rules.planner import Action
-from dispatcher.engine.rules.policy import Policy, Traits
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.record import entries
@@ -31,7 +31,7 @@ class Site:
     def __init__(self, name: str, machine: Backend, session: Session) -> None:
         self._session = session
         self.target = target = Target(name, machine, session)
-        self.policy = policy = Policy.of(session.request, name, _traits_of(machine))
+        self.policy = policy = policy_for(session.request, name, machine)
         self.holding = holding = holding_for(session, target)
         self.backlog = Backlog()
         self.purges = Purges(session, target, self._forget_what_was_sent)
@@ -160,16 +160,3 @@ class Site:
 
 def _activity_of(action: Action) -> Hashable:
     return action.move.verb if isinstance(action, planner.Handle) else type(action).__name__
-
-
-def _traits_of(machine: Backend) -> Traits:
-    return Traits(
-        is_one_host=machine.is_one_host,
-        can_fence=machine.context.live,
-        can_claim_tasks=machine.context.live and machine.context.has_task_claims,
-        lags=machine.context.lags,
-        jobs_share_a_disk=not machine.context.fetches_inputs,
-        needs_receiving=machine.needs_receiving,
-        forgets_cancelled_elements=machine.forgets_cancelled_elements,
-        terminated_cause=machine.terminated_cause,
-    )

@@ -73,11 +73,12 @@ def _read_files(target: Target, run: Run, names: list[str]) -> Iterator[list[Ent
 
 def merge(record: Record, intents: Iterable[Intent]) -> None:
     state = record.state
+    latest = {task.uid: task for task in state.versions}
     for _, tree, rows, launch in intents:
         if any(name in state.jobs for name in launch.jobs):
             continue  # It broke off before its submit, and a later launch has taken some of its names.
-        if any(state.tasks[row.uid].job_created > launch.time for row in rows if row.uid in state.tasks):
-            continue  # The same, with some of its tasks.
+        if any(latest[row.uid].job_created > launch.time for row in rows if row.uid in latest):
+            continue  # The same, with some of its tasks, which may have been edited since.
         if not (run := state.runs[launch.run]).ready:
             record.add(entries.RunOpened(run.id, run.address, ready=True, site=run.site))
         new = [row for row in rows if row.uid not in state.tasks]

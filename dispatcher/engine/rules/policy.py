@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dispatcher.config import units
-from dispatcher.engine.request import Request
-from dispatcher.helpers.digests import fingerprint
 from dispatcher.model import Cause
-from dispatcher.resources import allocation_digest
-from dispatcher.script import header
 
 DEFAULT_RETRIES = 3
-_ONLY_FOR_THE_DRIVER = ("group_size", "max_jobs", "queue_timeout", "wait_time")
 
 
 class Traits(NamedTuple):
@@ -69,52 +62,6 @@ class Policy:
     host_cpus: int = 0  # If jobs are to keep to these together.
 
     profiles: Mapping[str, Policy] = field(default_factory=dict, compare=False, repr=False)
-
-    @classmethod
-    def of(cls, request: Request, site: str, traits: Traits) -> Policy:
-        profiles: dict[str, Policy] = {}
-        for name in request.all_resources:
-            profiles[name] = cls._of_profile(request, site, traits, name, profiles)
-        return profiles[""]
-
-    @classmethod
-    def _of_profile(
-        cls, request: Request, site: str, traits: Traits, name: str, profiles: Mapping[str, Policy]
-    ) -> Policy:
-        machine, resources, options = request.machine, request.all_resources[name], request.options
-        strategy, sized = resources.strategy, copy.copy(resources)
-        if resources.fills_a_job:
-            sized.group_size = 0
-        settings = {key: value for key, value in resources.serialize().items() if key not in _ONLY_FOR_THE_DRIVER}
-        return cls(
-            retries=machine.retry_count if machine.retry_count >= 0 else DEFAULT_RETRIES,
-            grace=units.seconds(machine.filesystem_grace),
-            ratio_unfinished=strategy["ratio_unfinished"],
-            stop_on_failure=not options.continue_on_failure and not strategy["allow_failure"],
-            max_initial_failures=0 if strategy["allow_failure"] else strategy["max_initial_failures"],
-            polling=options.exit_on_submit,
-            max_jobs=resources.max_jobs or 0,
-            has_own_cap=bool(name) and request.profiles[name].overlay.get("max_jobs") is not None,
-            queue_timeout=units.seconds(resources.queue_timeout or 0),
-            allocation=allocation_digest(resources.serialize()),
-            terms=fingerprint([resources.account, resources.kwargs, header.template_lines(resources)], 8),
-            raises_memory=strategy["memory_factor"] > 1,
-            raises_walltime=strategy["walltime_factor"] > 1,
-            max_same_failures=strategy["max_same_failures"],
-            max_continuations=strategy["max_continuations"],
-            no_retry_on=tuple(strategy["no_retry_on"]),
-            wants_pool=resources.pool,
-            pool_settings=fingerprint([settings, request.backward_common]),
-            replicated=resources.pool and machine.replicated(resources),
-            job_size=machine.job_size(sized),
-            fills_a_job=resources.fills_a_job,
-            slots=resources.slots,
-            cpus=resources.cpu_per_node,
-            gpus=resources.gpu_per_node,
-            site=site,
-            traits=traits,
-            profiles=profiles,
-        )
 
     def for_profile(self, name: str) -> Policy:
         """A job that an earlier request submitted may have a profile that this one lacks."""

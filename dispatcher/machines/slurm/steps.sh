@@ -10,7 +10,6 @@ _dp_watch_steps() {
     { echo "#!$BASH"; declare -f _dp_prolog; echo '_dp_prolog "$@"'; } >"$script" &&
         PATH=$_dp_path chmod +x "$script" || return
     export _DP_OWN_PROLOG=${_DP_OWN_PROLOG-$SLURM_PROLOG} SLURM_PROLOG=$script _DP_TMP=$_dp_tmp
-    _dp_steps_are_watched=1
 }
 
 _dp_prolog() {

@@ -141,7 +141,7 @@ class Start(Event):
             if task.part:
                 task.part.expected = None
             task.is_open = task.is_failing = False
-            state.index(task)
+            state.reindex(task)
 
 
 class Saved(Event):
@@ -229,7 +229,7 @@ def _end(state: State, job: JobState, number: int, attempt: Attempt) -> None:
         state.move(task, Phase.FINISHED)
     else:
         task.is_open, task.is_failing = False, task.phase is Phase.LIVE
-        state.index(task)
+        state.reindex(task)
 
 
 AnyEvent = (Begin | Replicas | Alive | Step | Warn | Lacks | Sick | Append | Unstored | Expired | Exit) | (

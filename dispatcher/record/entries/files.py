@@ -75,7 +75,7 @@ class Collected(Entry):
             if task.phase is not Phase.COLLECTED:
                 state.move(task, Phase.COLLECTED)
                 task.is_unsynced = task.is_unannounced = True
-                state.index(task)
+                state.reindex(task)
 
 
 class LogsCollected(Collected):
@@ -89,7 +89,7 @@ class LogsCollected(Collected):
             if (task := state.tasks.get(uid)) and task.logs_are_due:
                 task.files, task.stale, task.fetching = files, (), False
                 task.stderr, task.logs_are_due, task.is_unannounced = self.stderr[uid], False, True
-                state.index(task)
+                state.reindex(task)
 
 
 class CheckpointsCollected(Entry):
@@ -161,7 +161,7 @@ class CommonCollected(Entry):
             for task in list(state.old_parts):
                 assert task.part
                 task.part.is_old = False
-                state.index(task)
+                state.reindex(task)
 
 
 def _at_home(state: State, paths: list[str]) -> Files:

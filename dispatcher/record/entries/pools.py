@@ -30,7 +30,7 @@ class TaskClaims(Entry):
                 continue
             if self.taken.get(uid, task.job) == task.job:
                 task.is_open = False
-                state.index(task)
+                state.reindex(task)
             else:
                 taker = state.jobs[self.taken[uid]]
                 number = -1 - len(taker.taken)

@@ -69,7 +69,7 @@ class Ended(Entry):
             state.forced, state.own_failures = False, 0
             for task in [each for each in state.cancelled if each.cancel is Cancel.THIS_RUN]:
                 task.cancel = None
-                state.index(task)
+                state.reindex(task)
         if self.ending is Ending.COMPLETE:
             state.has_completed = True
             for task in state.listed:
@@ -113,7 +113,7 @@ class RunRetired(Entry):
                 task.checkpoint = task.checkpoint._replace(is_remote=False, sent=None)
             if task.logs_are_due:  # They will never come.
                 task.logs_are_due, task.is_unannounced = False, True
-                state.index(task)
+                state.reindex(task)
             elif task.is_replaced:
                 state.move(task, Phase.ABANDONED)
             elif task.phase in (Phase.LIVE, Phase.FINISHED) and not task.is_dropped:

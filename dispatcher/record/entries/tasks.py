@@ -139,7 +139,7 @@ class Renewed(AboutTasks):
             task.attempts_before, task.failure, task.stderr, task.cancel = task.attempts, None, "", None
             task.earlier_files, task.files = merged(task.earlier_files, task.files), ()
             if task.phase is Phase.LIVE:
-                state.index(task)
+                state.reindex(task)
             else:
                 state.move(task, Phase.PENDING)
 
@@ -154,7 +154,7 @@ class Cancelled(AboutTasks):
         for task in self.tasks(state):
             task.cancel = self.how_long
             task.is_recalled |= task.phase is Phase.LIVE and self.how_long is Cancel.UNTIL_RETRY
-            state.index(task)
+            state.reindex(task)
 
 
 class Abandoned(AboutTasks):
@@ -169,7 +169,7 @@ class Announced(AboutTasks):
     def apply(self, state: State) -> None:
         for task in filter(None, map(state.tasks.get, self.uids)):
             task.is_unannounced = False
-            state.index(task)
+            state.reindex(task)
 
 
 class Revoked(Entry):

@@ -1,0 +1,73 @@
+"""Gathering the values that the rules decide by, from a request and a site's machine."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+
+from dispatcher.config import units
+from dispatcher.engine.backend import Backend
+from dispatcher.engine.request import Request
+from dispatcher.engine.rules.policy import DEFAULT_RETRIES, Policy, Traits
+from dispatcher.helpers.digests import fingerprint
+from dispatcher.resources import allocation_digest
+from dispatcher.script import header
+
+_ONLY_FOR_THE_DRIVER = ("group_size", "max_jobs", "queue_timeout", "wait_time")
+
+
+def policy_for(request: Request, site: str, machine: Backend) -> Policy:
+    profiles: dict[str, Policy] = {}
+    for name in request.all_resources:
+        profiles[name] = _of_profile(request, site, machine, name, profiles)
+    return profiles[""]
+
+
+def _of_profile(request: Request, site: str, machine: Backend, name: str, profiles: Mapping[str, Policy]) -> Policy:
+    resources, options = request.all_resources[name], request.options
+    strategy, sized = resources.strategy, copy.copy(resources)
+    if resources.fills_a_job:
+        sized.group_size = 0
+    settings = {key: value for key, value in resources.serialize().items() if key not in _ONLY_FOR_THE_DRIVER}
+    return Policy(
+        retries=machine.retry_count if machine.retry_count >= 0 else DEFAULT_RETRIES,
+        grace=units.seconds(machine.filesystem_grace),
+        ratio_unfinished=strategy["ratio_unfinished"],
+        stop_on_failure=not options.continue_on_failure and not strategy["allow_failure"],
+        max_initial_failures=0 if strategy["allow_failure"] else strategy["max_initial_failures"],
+        polling=options.exit_on_submit,
+        max_jobs=resources.max_jobs or 0,
+        has_own_cap=bool(name) and request.profiles[name].overlay.get("max_jobs") is not None,
+        queue_timeout=units.seconds(resources.queue_timeout or 0),
+        allocation=allocation_digest(resources.serialize()),
+        terms=fingerprint([resources.account, resources.kwargs, header.template_lines(resources)], 8),
+        raises_memory=strategy["memory_factor"] > 1,
+        raises_walltime=strategy["walltime_factor"] > 1,
+        max_same_failures=strategy["max_same_failures"],
+        max_continuations=strategy["max_continuations"],
+        no_retry_on=tuple(strategy["no_retry_on"]),
+        wants_pool=resources.pool,
+        pool_settings=fingerprint([settings, request.backward_common]),
+        replicated=resources.pool and machine.replicated(resources),
+        job_size=machine.job_size(sized),
+        fills_a_job=resources.fills_a_job,
+        slots=resources.slots,
+        cpus=resources.cpu_per_node,
+        gpus=resources.gpu_per_node,
+        site=site,
+        traits=_traits_of(machine),
+        profiles=profiles,
+    )
+
+
+def _traits_of(machine: Backend) -> Traits:
+    return Traits(
+        is_one_host=machine.is_one_host,
+        can_fence=machine.context.live,
+        can_claim_tasks=machine.context.live and machine.context.has_task_claims,
+        lags=machine.context.lags,
+        jobs_share_a_disk=not machine.context.fetches_inputs,
+        needs_receiving=machine.needs_receiving,
+        forgets_cancelled_elements=machine.forgets_cancelled_elements,
+        terminated_cause=machine.terminated_cause,
+    )
