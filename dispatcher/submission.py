@@ -153,9 +153,10 @@ class Submission:
                 conclusion = run.carry_out(driver)
             finally:
                 self._reflect(driver.state)
-        if (added := len(self.belonging_tasks) - len(request.specs)) > 0:
+        if (added := len(self.belonging_tasks) - driver.session.admitted) > 0:
             raise ConfigError(f"{log.count(added, 'task')} joined the submission while it ran: run it again for those")
         table = _table_of(driver.state)
+        driver.session.record.forget()  # Its memory is then free for what `serialize` builds.
         wording.conclude(conclusion)
         with in_bulk():
             return notebook.Shown(self.serialize(), table)

@@ -79,12 +79,11 @@ def save(record: Record) -> None:
     """Unless it has one, or the journal has grown since it was read."""
     version = _version_of(record.path)
     if version[0] == record.size and not _saved(record.path):
-        sidecar.write(record.path, SUFFIX, Outline.of(record.state, version))
+        sidecar.write(record.path, SUFFIX, Outline, [Outline.of(record.state, version)])
 
 
 def _saved(path: Path) -> Outline | None:
-    outline = sidecar.read(path, SUFFIX, Outline)
-    return outline if outline and outline.journal == _version_of(path) else None
+    return next((each for each in sidecar.read(path, SUFFIX, Outline) if each.journal == _version_of(path)), None)
 
 
 def _version_of(path: Path) -> tuple[int, int]:

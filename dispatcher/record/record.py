@@ -80,10 +80,13 @@ class Record:
         except DamageError as error:
             self.damage = error
         except RewrittenError:
-            self.state, self.damage, self._journal = State(), None, Journal(self.path)
-            self._converter = _new_converter()
+            self.forget()
             return self.catch_up()
         return self
+
+    def forget(self) -> None:
+        """Let go of what has been read."""
+        self.state, self.damage, self._journal, self._converter = State(), None, Journal(self.path), _new_converter()
 
     def lock(self, for_a_command: bool = False) -> Record:
         """Become the record's one writer."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import TypeVar, cast
 
 import msgspec
@@ -28,8 +29,8 @@ from dispatcher.record.values import (
 T = TypeVar("T")
 
 
-class _Row(msgspec.Struct, eq=False, array_like=True, omit_defaults=True):
-    """Equal only to itself, so it can be a key."""
+class _Row(msgspec.Struct, eq=False, array_like=True, gc=False):
+    """Equal only to itself, so it can be a key. It is in no circle, so the garbage collector need not know it."""
 
 
 class Part(_Row):
@@ -52,7 +53,6 @@ class TaskState(_Row):
     id: int  # Its place in `State.versions`.
     uid: str  # Its tree and its hash. Entries use this.
     first_uid: str
-    key: str  # The content hash; identical tasks are told apart by a suffix.
     spec: TaskSpec
     phase: Phase = Phase.PENDING
     moved_at: int = 0  # After how many of the state's changes it entered that phase.
@@ -74,8 +74,9 @@ class TaskState(_Row):
     is_unannounced: bool = False  # Home, and `on_task_done` has not had it.
     is_unsynced: bool = False  # Collected, perhaps only into memory.
 
-    # What few tasks have, or have for long. A snapshot leaves out the defaults at a row's end.
+    # What few tasks have, or have for long.
     part: Part | None = None
+    new_key: str = ""  # If the hash in its uid no longer holds.
     is_dropped: bool = False  # Another version has taken its place, or it has left the record.
     is_open: bool = False  # In a pool's list, and not known to be claimed.
     is_failing: bool = False  # Ended without success, in a job that is live.
@@ -100,13 +101,21 @@ class TaskState(_Row):
     def __post_init__(self) -> None:
         """Decoding gives each task a copy of what thousands have in common, which would double their memory."""
         folder, *others = self.spec
-        self.spec = TaskSpec(folder, *map(_held_once, others))  # type: ignore[arg-type]
+        inputs = tuple([Input(sys.intern(each.path), *each[1:]) for each in self.spec.inputs])
+        self.spec = TaskSpec(folder, *map(_held_once, others))._replace(inputs=inputs)  # type: ignore[arg-type]
+        self.files = tuple([(sys.intern(name), mtime) for name, mtime in self.files])
         self.first_uid = self.uid if self.first_uid == self.uid else self.first_uid
-        self.job, self.env, self.raised = _held_once(self.job), _held_once(self.env), _held_once(self.raised)
+        self.job, self.job_created, self.submitted = _held_once((self.job, self.job_created, self.submitted))
+        self.env, self.raised, self.checkpoint = _held_once((self.env, self.raised, self.checkpoint))
 
     @property
     def tree(self) -> str:
         return self.uid.partition(".")[0]
+
+    @property
+    def key(self) -> str:
+        """The content hash; identical tasks are told apart by a suffix."""
+        return self.new_key or self.uid.partition(".")[2]
 
     @property
     def run(self) -> str:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
+import struct
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,30 +18,41 @@ from dispatcher.helpers.disk import create_anew
 
 T = TypeVar("T")
 
+_FRAME = struct.Struct("<II")  # A value's length, and a checksum of all up to there. A length of 0 ends the file.
 
-def write(record: Path, suffix: str, value: object) -> None:
-    """Nothing is written on a full disk, or if the value has a name that is not valid UTF-8 or a number of NumPy's."""
-    draft = record.with_suffix(f"{suffix}-part")
+
+def write(record: Path, suffix: str, kind: type[T], values: Iterable[T]) -> None:
+    """Nothing is written on a full disk, or if a value has a name that is not valid UTF-8 or a number of NumPy's."""
+    draft, crc = record.with_suffix(f"{suffix}-part"), _shape_of(kind)  # type: ignore[arg-type]
     try:
-        data = msgspec.msgpack.encode(value)
         with open(create_anew(str(draft), 0o600), "wb") as file:
-            file.writelines([_checksum(data, type(value)), data])
+            for data in map(msgspec.msgpack.encode, values):
+                crc = zlib.crc32(data, crc)
+                file.writelines([_FRAME.pack(len(data), crc), data])
+            file.write(_FRAME.pack(0, crc))
         draft.replace(record.with_suffix(suffix))
-    except (OSError, UnicodeError, OverflowError, TypeError):
+    except (OSError, UnicodeError, OverflowError, TypeError, struct.error):
         with contextlib.suppress(OSError):
             draft.unlink()
 
 
-def read(record: Path, suffix: str, kind: type[T]) -> T | None:
-    with contextlib.suppress(OSError, msgspec.DecodeError):
-        content = memoryview(record.with_suffix(suffix).read_bytes())
-        if content[:4] == _checksum(content[4:], kind):
-            return msgspec.msgpack.decode(content[4:], type=kind)
-    return None
-
-
-def _checksum(data: bytes | memoryview, kind: type) -> bytes:
-    return zlib.crc32(data, _shape_of(kind)).to_bytes(4, "little")
+def read(record: Path, suffix: str, kind: type[T]) -> list[T]:
+    """All of the values, or none."""
+    values: list[T] = []
+    with (
+        contextlib.suppress(OSError, struct.error, msgspec.DecodeError),
+        open(record.with_suffix(suffix), "rb") as file,
+    ):
+        crc, size = _shape_of(kind), os.fstat(file.fileno()).st_size  # type: ignore[arg-type]
+        while True:
+            length, expected = _FRAME.unpack(file.read(_FRAME.size))
+            data = file.read(min(length, size))
+            if (crc := zlib.crc32(data, crc)) != expected or len(data) != length:
+                break
+            if not data:
+                return values
+            values.append(msgspec.msgpack.decode(data, type=kind))
+    return []
 
 
 @functools.cache

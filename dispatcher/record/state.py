@@ -65,7 +65,11 @@ class State(msgspec.Struct, dict=True, eq=False):
     arrived: dict[str, int] = {}  # Large files of an unfinished download.
 
     def __post_init__(self) -> None:
-        """Build the indexes, by which a turn of the driver costs as much as its news."""
+        if not self.changes:  # Or it is from a snapshot, whose versions have yet to be put in.
+            self.build_indexes()
+
+    def build_indexes(self) -> None:
+        """By them, a turn of the driver costs as much as its news."""
         self.open_runs = {run.site: run for run in self.runs.values() if not run.is_retired}
         self.live: dict[str, JobState] = {}  # The jobs that are not closed.
         self.unappended: dict[str, JobState] = {}  # With an `append_failure`.
@@ -91,6 +95,8 @@ class State(msgspec.Struct, dict=True, eq=False):
         self._held: dict[str, Tasks] = {}  # By job.
         for task in self.versions:
             self.reindex(task)
+            if task.job and task.attempt == (in_job := self.jobs[task.job].attempts.get(task.number)):
+                task.attempt = in_job  # Decoding has made two of it.
 
     # Looking things up.
 

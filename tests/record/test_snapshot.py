@@ -8,8 +8,9 @@ from tests.support.states import always_snapshots, check_snapshots
 
 
 @pytest.fixture
-def path(lab):
+def path(lab, monkeypatch):
     """A record with failures, parts, checkpoints and an old version, and a snapshot of all of it."""
+    monkeypatch.setattr(snapshot, "_ROWS_AT_ONCE", 2)
     saving = Task("echo 1 >state; echo bad >&2; exit 3", "saving", checkpoint_files=["state"], params={"T": 1.5})
     tasks = [lab.task("a", "mkdir -p ../all; touch ../all/a"), lab.task("b"), saving]
     for content in ("one", "two"):

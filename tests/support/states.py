@@ -20,8 +20,10 @@ def check_snapshots(work_dir):
         quick = Record(path).catch_up().state
         with mock.patch.object(snapshot, "load", lambda journal: None):
             replayed = Record(path).catch_up().state
+        rebuilt = State(**msgspec.structs.asdict(replayed))
+        rebuilt.build_indexes()
         assert rows_of(quick) == rows_of(replayed)
-        assert indexes_of(quick) == indexes_of(replayed) == indexes_of(State(**msgspec.structs.asdict(replayed)))
+        assert indexes_of(quick) == indexes_of(replayed) == indexes_of(rebuilt)
 
 
 def rows_of(state):

@@ -40,6 +40,7 @@ def opened(
             admission = Admission(driver, choice, kin)
             del kin  # It would stay in memory for the whole run.
             admission.admit(request.specs)
+            request.specs.clear()  # The record has them now.
         yield driver, admission
 
 

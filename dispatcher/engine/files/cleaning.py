@@ -6,8 +6,10 @@ import itertools
 import os
 import shlex
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from dispatcher.config import units
 from dispatcher.contexts import logbox
@@ -30,6 +32,7 @@ from dispatcher.script import layout
 
 KEPT_FOR = 14 * 86400
 JOB_LOGS_AT_ONCE = 32 << 20
+FOLDERS_REMEMBERED = 1000
 
 
 class Cleaner:
@@ -94,11 +97,11 @@ class Cleaner:
         """Those that have not come with their results. Returns what has no copy even then."""
         logs = [held for held in unmatched if homes.of_log(held.name)]
         short = [held for held in logs if held.size <= logbox.LONG_LOG]
-        if of_tasks := [homes.logs[held.name] for held in short if held.name in homes.logs]:
+        if of_tasks := [found for held in short if (found := homes.task_log(held.name))]:
             wants = [Want(task.tree, task.spec.folder, (), task.tag, True, logs=(name,)) for task, name in of_tasks]
             box = self._downloader.log_box(task for task, _ in of_tasks)
             self._target.context.get(run, wants, Inbox(run.work_dir, self._session.record.scratch, logs=box))
-        for batch in _batches([held for held in short if held.name not in homes.logs]):
+        for batch in _batches([held for held in short if not homes.task_log(held.name)]):
             contents = self._target.context.read(run, {held.name: 0 for held in batch})
             for held in batch:
                 logbox.save(homes.of_log(held.name), contents.get(held.name, b""), held.mtime_ns)
@@ -157,43 +160,75 @@ class Cleaner:
             log.info(f"removed the leftovers of {whose}, which were older than 14 days or beyond leftovers_size")
 
 
+class _Known(NamedTuple):
+    """The files of the tasks in one folder of a tree, by their paths there."""
+
+    logs: dict[str, tuple[TaskState, str]]
+    inputs: dict[str, Input]
+    results: dict[str, int]  # The times with which they came home.
+
+
 class _Homes:
     """Where the files of a run's folder have their copies, if they have."""
 
     def __init__(self, session: Session, holding: Holding, run: Run) -> None:
         self._holding, self._work_dir, self._job_logs = holding, session.record.work_dir, session.record.logs_of(run.id)
-        self.logs: dict[str, tuple[TaskState, str]] = {}  # By their names in the run's folder, as are the inputs.
-        self._inputs: dict[str, Input] = {
-            f"{layout.tree(tree.id)}/{each.path}": each for tree in session.state.trees.values() for each in tree.common
-        }
-        self._results: dict[str, int] = dict(session.state.common_files)  # The times with which they came home.
+        self._state = session.state
+        self._tasks: dict[str, list[TaskState]] = defaultdict(list)  # By folder.
         for task in (each for each in session.state.versions if each.run == run.id and holding.has_copies):
-            tree, folder = layout.tree(task.tree), task.spec.folder
-            self.logs.update((f"{tree}/{paths.join(folder, name)}", (task, name)) for name in task.spec.logs)
-            self._inputs.update((f"{tree}/{paths.join(folder, each.path)}", each) for each in task.spec.inputs)
-            self._results.update((paths.join(folder, name), mtime) for name, mtime in task.files)
+            self._tasks[task.spec.folder].append(task)
+        self._known: dict[tuple[str, str], _Known] = {}
+
+    def task_log(self, name: str) -> tuple[TaskState, str] | None:
+        top, _, path = name.partition("/")
+        return next((known.logs[path] for known in self._around(top, path) if path in known.logs), None)
 
     def of_log(self, name: str) -> str:
         """Empty for a file that is no log."""
-        if name in self.logs:
-            return self._holding.kept_log(*self.logs[name])
+        if found := self.task_log(name):
+            return self._holding.kept_log(*found)
         return f"{self._job_logs}/{os.path.basename(name)}" if layout.is_job_output(name) else ""
 
     def has_a_copy(self, held: Held) -> bool:
         """Or needs none. An input or a result counts although its user has since edited it."""
         top, _, path = held.name.partition("/")
+        if not held.size and self.task_log(held.name):
+            return True
         if (log_path := self.of_log(held.name)) and (not held.size or is_copied_to(held, log_path)):
             return True
         if not layout.is_tree(top):
             return top == layout.LOGS and not log_path
-        if not os.path.lexists(f"{self._work_dir}/{path}"):
-            return False
-        if (sent := self._inputs.get(held.name)) and sent.size == held.size and is_same_time(sent.mtime, held.mtime_ns):
+        if is_copied_to(held, f"{self._work_dir}/{path}"):
             return True
-        came_home = path in self._results and self._results[path] % 10**9 and held.mtime_ns % 10**9
-        if came_home and is_same_time(self._results[path], held.mtime_ns):
-            return True
-        return is_copied_to(held, f"{self._work_dir}/{path}")
+        is_as_it_travelled = any(_is_as_known(held, path, known) for known in self._around(top, path))
+        return is_as_it_travelled and os.path.lexists(f"{self._work_dir}/{path}")
+
+    def _around(self, top: str, path: str) -> Iterator[_Known]:
+        return (self._known_in(top, folder) for folder in paths.above(path) if folder in self._tasks or folder == ".")
+
+    def _known_in(self, top: str, folder: str) -> _Known:
+        if (top, folder) not in self._known:
+            if len(self._known) > FOLDERS_REMEMBERED:  # A survey goes folder by folder.
+                self._known.clear()
+            self._known[top, folder] = self._gather(top, folder)
+        return self._known[top, folder]
+
+    def _gather(self, top: str, folder: str) -> _Known:
+        known = _Known({}, {}, dict(self._state.common_files) if folder == "." else {})
+        for tree in (each for each in self._state.trees.values() if folder == "." and layout.tree(each.id) == top):
+            known.inputs.update((each.path, each) for each in tree.common)
+        for task in (each for each in self._tasks.get(folder, ()) if layout.tree(each.tree) == top):
+            known.logs.update((paths.join(folder, name), (task, name)) for name in task.spec.logs)
+            known.inputs.update((paths.join(folder, each.path), each) for each in task.spec.inputs)
+            known.results.update((paths.join(folder, name), mtime) for name, mtime in task.files)
+        return known
+
+
+def _is_as_known(held: Held, path: str, known: _Known) -> bool:
+    if (sent := known.inputs.get(path)) and sent.size == held.size and is_same_time(sent.mtime, held.mtime_ns):
+        return True
+    are_exact = known.results.get(path, 0) % 10**9 and held.mtime_ns % 10**9
+    return bool(are_exact) and is_same_time(known.results[path], held.mtime_ns)
 
 
 def _batches(logs: list[Held]) -> Iterable[list[Held]]:

@@ -51,7 +51,8 @@ class TasksAdded(Entry):
         state.arrived.clear()  # Those files may be an earlier version's.
         edited = set(self.edited)
         for uid, first_uid, key, tag_number, spec in self.rows:
-            task = TaskState(len(state.versions), uid, first_uid or uid, key, spec, tag_number=tag_number)
+            task = TaskState(len(state.versions), uid, first_uid or uid, spec, tag_number=tag_number)
+            task.new_key = "" if key == task.key else key
             if old := state.current_version(task.first_uid):
                 _hand_down_files(old, task, uid in edited)
                 task.cancel = old.cancel
@@ -75,11 +76,11 @@ class TasksAmended(TasksAdded):
         for row in self.rows:
             task = state.tasks[row.uid]
             if row.key != task.key:
-                state.trees[task.tree].has_old_versions = True
+                state.trees[task.tree].has_old_versions, task.new_key = True, row.key
             if task.job and row.spec.results != task.spec.results:
                 required = task.spec.outputs if task.required is None else task.required
                 task.required = tuple(each for each in required if each in row.spec.outputs)
-            task.key, task.spec = row.key, row.spec
+            task.spec = row.spec
             task.env = self.env or task.env
             task.tag_number = max(task.tag_number, row.tag_number)
 
