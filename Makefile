@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 
-.PHONY: demo quick test slow sites soak campaign bench docs
+.PHONY: demo quick test slow sites soak campaign by-hand bench docs
 
 demo: $(VENV)/bin/dispatcher
 	$(VENV)/bin/python examples/ising/sweep.py
@@ -27,6 +27,9 @@ soak: $(VENV)/bin/dispatcher
 
 campaign: $(VENV)/bin/dispatcher
 	$(VENV)/bin/python -m tests.campaign $(ARGS)
+
+by-hand: $(VENV)/bin/dispatcher
+	$(VENV)/bin/python -m tests.campaign.by_hand $(ARGS)
 
 bench: $(VENV)/bin/dispatcher
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check --editable '.[aws]' pytest

@@ -169,6 +169,9 @@ class Member(NamedTuple):
     attempt: int
     shared: bool  # Other tasks work in, above or below its folder.
     seconds: float = 0  # How long it is likely to run, if that is known.
+    scope: tuple[str, ...] = (".",)  # The patterns in its folder that no other task writes.
+    given: tuple[str, ...] = ()  # The files of its checkpoint, if the driver has put them there.
+    sent_before: tuple[str, ...] = ()  # If it has run in this tree: the files and folders that it was sent, and ".".
 
 
 class Seat(NamedTuple):

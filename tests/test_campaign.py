@@ -1,5 +1,7 @@
 """A few episodes of the campaign, and proof that each of its checks can fail."""
 
+import re
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.campaign import oracle
+from tests.campaign.by_hand.rules import RULES
 from tests.campaign.episode import play
 from tests.campaign.history import Execution, History, Session, Writing
 from tests.campaign.tasks import Shape, Task
@@ -149,3 +152,26 @@ def test_a_copy_may_repeat_only_what_was_not_home(history, status, may_repeat):
 def test_a_command_must_end_as_documented(history, fields, fault):
     history.sessions = [replace(run(10), **fields)]
     assert fault in faults(oracle.commands, history)
+
+
+def by_hand(*arguments):
+    command = [sys.executable, "-m", "tests.campaign.by_hand", "--workers", "2", *arguments]
+    return subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+
+
+@on_linux
+@pytest.mark.parametrize("seeds", ["0-7", "8-15", "16-23"])
+def test_each_result_is_what_its_command_gives_by_hand(seeds):
+    done = by_hand("--seeds", seeds)
+    assert (done.returncode, done.stdout) == (0, "0 of 8 sequences had a violation\n"), done.stderr
+
+
+@on_linux
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("rule", RULES)
+def test_the_oracle_by_hand_misses_a_rule_that_is_switched_off(rule):
+    done = by_hand("--without", rule, "--first")
+    assert re.search(r"^  (results|losses|repeats|questions|finish): seeds", done.stdout, re.M), (
+        done.stdout + done.stderr
+    )

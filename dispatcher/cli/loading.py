@@ -12,7 +12,7 @@ import click
 
 from dispatcher import JobRecord, Machine, Resources, Submission
 from dispatcher.config import reading
-from dispatcher.engine.resume.rivals import describe
+from dispatcher.engine.resume.identity import describe
 from dispatcher.errors import ConfigError
 from dispatcher.loading import starters, submission_file
 from dispatcher.record.naming import Names, UnknownNameError

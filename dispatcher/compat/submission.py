@@ -64,7 +64,11 @@ class Submission(dispatcher.Submission):
             raise dispatcher.DispatcherError("the submission has no machine: give it one, or call bind_machine")
         pass_over_records(self)
         return _with_implied_outputs(
-            super()._request(dataclasses.replace(options, allow_absent=self._defaults.allow_absent))
+            super()._request(
+                dataclasses.replace(
+                    options, allow_absent=self._defaults.allow_absent, allow_overlaps=self._defaults.allow_overlaps
+                )
+            )
         )
 
     def run_submission(self, **options: Any) -> dict[str, Any]:

@@ -33,6 +33,9 @@ _JSON_SLIPS = {  # By what stands where the parser stopped.
 Syntax = Literal["json", "yaml"]
 
 
+files_read: set[str] = set()  # They describe tasks, so an edit of one shows in what it describes.
+
+
 def read(path: str | os.PathLike[str], syntax: Syntax | None = None, defaults: Defaults = OURS) -> Any:
     """The data in a file. Without `syntax`, the file's name decides, and then its first character."""
     source = os.fspath(path)
@@ -60,6 +63,7 @@ def read(path: str | os.PathLike[str], syntax: Syntax | None = None, defaults: D
 def read_text(source: str) -> str:
     try:
         with open(os.path.expanduser(source), "rb") as file:
+            files_read.add(os.path.realpath(file.name))
             too_large = os.fstat(file.fileno()).st_size > MAX_BYTES
             raw = b"" if too_large else file.read(MAX_BYTES + 1)
     except FileNotFoundError:

@@ -33,6 +33,11 @@ def _below_one(value: float) -> None:
         raise ValueError(f"must be at least 0 and below 1, got {value}")
 
 
+def _retry_from(word: str) -> None:
+    if word.strip().lower() not in ("start", "folder"):
+        raise ValueError(f"must be 'start' or 'folder', not {word!r}")
+
+
 def _exit_codes(codes: list[int]) -> None:
     for code in codes:
         at_least(1, 255)(code)
@@ -104,6 +109,14 @@ def strategy_fields() -> list[Argument]:
             bool,
             None,
             "A command fails when any part of it fails. If it is left out: true, but false under the facade.",
+        ),
+        Option(
+            "retry_from",
+            str,
+            None,
+            "`start` sets aside what a failed attempt made; `folder` goes on in the folder as it left it. "
+            "If it is left out: `start`, but `folder` under the facade.",
+            check=_retry_from,
         ),
         Option("no_retry_on", list[int], [], "Exit codes that are not worth a retry.", check=_exit_codes),
         Option(

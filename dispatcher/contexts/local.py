@@ -25,8 +25,8 @@ from dispatcher.errors import ConfigError, RemoteError, TryLaterError
 from dispatcher.helpers import paths
 from dispatcher.helpers.disk import create_anew, disk_error, disk_errors, make_folders, reflink, write_all
 from dispatcher.helpers.lookup import Globber
-from dispatcher.helpers.paths import RECORD_FOLDER
-from dispatcher.model import Input, Parcel, Run, Want
+from dispatcher.helpers.paths import RECORD_FOLDER, SUPERSEDED
+from dispatcher.model import Input, Launch, Parcel, Run, Want
 from dispatcher.script import layout
 from dispatcher.script.layout import FOLDERS, MANIFEST
 from dispatcher.script.words import quote
@@ -72,6 +72,9 @@ class LocalContext(ShellContext):
         if mount := self.remote_profile.get("mount_path"):
             return quote(f"{mount}/{run.id}"), quote(f"{mount}/{run.id}/{layout.tree(tree)}")
         return super().job_folders(run, tree)
+
+    def runner_hooks(self, launch: Launch) -> str:
+        return "_dp_is_audited=1" if self.reads_originals else ""
 
     def cores(self) -> int:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -189,7 +192,7 @@ class LocalContext(ShellContext):
 
 
 class LazyLocalContext(LocalContext):
-    """Tasks run in the work dir itself. No file of the user's is ever moved or deleted."""
+    """Tasks run in the work dir itself."""
 
     needs_remote_root = False
     in_place = True
@@ -217,6 +220,10 @@ class LazyLocalContext(LocalContext):
 
     def tree_path(self, run: Run, tree: str) -> str:
         return str(run.work_dir)
+
+    def runner_hooks(self, launch: Launch) -> str:
+        aside = quote(f"{launch.run.local_folder.parent.parent}/{SUPERSEDED}/attempts-{launch.run.id}")
+        return f"{super().runner_hooks(launch)} _dp_in_place=1 _dp_aside={aside}"
 
     def put(self, run: Run, parcels: Sequence[Parcel], outbox: Outbox) -> None:
         """The files are there already."""

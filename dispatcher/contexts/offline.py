@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dispatcher.contexts.local import LocalContext
-from dispatcher.contexts.transfer import Outbox
+from dispatcher.contexts.transfer import Inbox, Outbox
+from dispatcher.helpers import paths
 from dispatcher.helpers.disk import remove_tree, sync_files
-from dispatcher.model import Parcel, Run
+from dispatcher.model import Parcel, Run, Want
+
+COMMON_COPIES = (
+    "common"  # In the run's folder. Below it, by tree and job hash, are the common outputs that each job wrote.
+)
 
 
 class OfflineContext(LocalContext):
@@ -30,6 +36,19 @@ class OfflineContext(LocalContext):
 
     def put(self, run: Run, parcels: Sequence[Parcel], outbox: Outbox) -> None:
         """Inputs travel with each job."""
+
+    def get(self, run: Run, wants: Sequence[Want], inbox: Inbox) -> list[list[str]]:
+        """If several jobs have handed back one common output, each copy comes ahead of the tree's."""
+        for want in (each for each in wants if not each.tag):
+            copies: dict[str, list[Path]] = defaultdict(list)
+            for job in Path(self.run_path(run), COMMON_COPIES, want.tree).glob("*"):
+                for name in {name for each in want.patterns for name, _ in paths.expand(str(job), each)}:
+                    copies[name] += [] if name.endswith("/") else [job / name]
+            for name, files in (each for each in copies.items() if len(each[1]) > 1):
+                inbox.gate.note_several_writers([name])
+                for file in sorted(files):
+                    inbox.copy(name, str(file))
+        return super().get(run, wants, inbox)
 
 
 def move_into(root: Path, moves: Iterable[tuple[Path, Path]]) -> None:

@@ -21,7 +21,7 @@ from dispatcher.contexts.shelf import Cache, Shelf, Source
 from dispatcher.contexts.store_cache import StoreCache
 from dispatcher.contexts.store_leftovers import StoreLeftovers
 from dispatcher.contexts.transfer import BLOCK, Inbox, Outbox
-from dispatcher.helpers import log, paths
+from dispatcher.helpers import paths
 from dispatcher.helpers.lookup import Patterns
 from dispatcher.helpers.paths import RECORD_FOLDER
 from dispatcher.model import Launch, Parcel, Run, Want
@@ -143,8 +143,7 @@ class StoreContext(ObjectStore):
             if (blocks := self.get_object(f"{run.id}/{name}")) is not None:
                 for file in _unpack(blocks, want, inbox):
                     writers[file].add(start.split("-")[1])  # The job hash, which a retry shares.
-        if contested := [file for file, jobs in writers.items() if len(jobs) > 1 and not file.endswith("/")]:
-            log.warn(f"jobs share no disk here, and several wrote {log.some(contested)}: the last copy is kept")
+        inbox.gate.note_several_writers(file for file, jobs in writers.items() if len(jobs) > 1)
         return list(writers)
 
     def _ahead(self, run: Run, want: Want) -> Iterable[Iterable[bytes]]:

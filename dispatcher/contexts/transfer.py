@@ -184,6 +184,9 @@ class Gate:
     def make_way_for_folder(self, path: str) -> None:
         """Something that is no folder has this name."""
 
+    def note_several_writers(self, paths: Iterable[str]) -> None:
+        """Jobs that share no disk have each handed back a copy of these."""
+
     def leads_to_a_task(self, path: str) -> bool:
         """Whether this is a task's folder, or one above it. As a link, only such a one may leave the work dir."""
         return False
@@ -214,7 +217,7 @@ class Inbox:
         self.turned_away: dict[str, str] = {}  # Received and not let in: where each is until `close`.
         self._have = dict(have or {})
         self._on_large = on_large
-        self._gate = gate or Gate()
+        self.gate = gate or Gate()
         self._folders = {"": self.work_dir}
         self._bounds = {"": self.work_dir}  # For each of those: the work dir, or the linked folder that it is in.
         # In the result's own folder, so that it gets the group and the access list that this gives new files.
@@ -238,7 +241,7 @@ class Inbox:
         try:
             self._folder(path.rstrip("/"), mode)
         except _BehindLinkError:
-            if not self._gate.can_do_without(path, None):
+            if not self.gate.can_do_without(path, None):
                 raise
             self.turned_away[path] = ""
         except OSError as error:
@@ -318,7 +321,7 @@ class Inbox:
                     os.utime(partial, ns=(time.time_ns(), mtime_ns))
                 if refusal is None:
                     self._move_into_place(path, partial, target)
-                elif self._gate.can_do_without(path, partial):
+                elif self.gate.can_do_without(path, partial):
                     self.turned_away[path], self.received[path] = partial, 0
                 else:
                     raise refusal
@@ -334,7 +337,7 @@ class Inbox:
 
     def _move_into_place(self, path: str, partial: str, target: str) -> None:
         self.meter.add(0)
-        if self._gate.admit(path, partial, target):
+        if self.gate.admit(path, partial, target):
             os.replace(partial, target)  # Replaces a link; never writes through it.
             self.received[path] = os.lstat(target).st_mtime_ns
             self.turned_away.pop(path, None)
@@ -362,12 +365,12 @@ class Inbox:
         if os.path.islink(full) and not os.path.isfile(full):
             full = os.path.realpath(full)
             if not _is_within(full, bound) and not _is_within(full, self.work_dir):
-                if not (self._gate.leads_to_a_task(path) and os.path.isdir(full)):
+                if not (self.gate.leads_to_a_task(path) and os.path.isdir(full)):
                     raise _BehindLinkError(f"{path} is a link to {full}, outside the work dir")
                 bound = full
         if not os.path.isdir(full):
             if os.path.lexists(full):
-                self._gate.make_way_for_folder(path)
+                self.gate.make_way_for_folder(path)
             os.makedirs(full, mode & 0o777 | 0o700, exist_ok=True)
         self._folders[path], self._bounds[path] = full, bound
 

@@ -51,6 +51,7 @@ class Options:
     on_task_done: Callback | None = None
     stale_outputs: StaleOutputs = StaleOutputs.MOVE
     allow_absent: bool = False  # In place, a listed input or output that is not there is only a warning.
+    allow_overlaps: bool = False  # See config/defaults.py.
 
     @classmethod
     def checked(
@@ -164,6 +165,10 @@ class Request:
     def reach_of(self, specs: Iterable[TaskSpec]) -> Reach:
         return Reach((spec.folder for spec in specs), self.backward_common)
 
+    def retries_in_its_folder(self, spec: TaskSpec) -> bool:
+        resources = self.all_resources.get(spec.needs.profile, self.resources)
+        return bool(resources.strategy["retry_from"] == "folder")
+
     def wants_all_of(self, spec: TaskSpec) -> bool:
         """Whether all that a task makes in its folder comes home, as no output is declared."""
         return not (spec.results or self.backward_common)
@@ -193,6 +198,7 @@ class Request:
             polling=self.options.exit_on_submit,
             profiles={name: profile.overlay for name, profile in self.profiles.items()},
             allow_absent=self.options.allow_absent,
+            allow_overlaps=self.options.allow_overlaps,
         )
 
     @classmethod
@@ -236,7 +242,7 @@ class Request:
             forward_common=settings.forward_common,
             backward_common=settings.backward_common,
             success_file=settings.success_file,
-            options=replace(options, allow_absent=settings.allow_absent),
+            options=replace(options, allow_absent=settings.allow_absent, allow_overlaps=settings.allow_overlaps),
             name=record.state.name,
         )
 
@@ -271,6 +277,7 @@ def _checked(machine: Backend, resources: Resources, defaults: Defaults, quiet: 
     checked = checked_for(resources, machine.option_fields(), quiet, defaults)
     if checked.strategy["strict_shell"] is None:
         checked.strategy["strict_shell"] = defaults.strict_shell
+    checked.strategy["retry_from"] = (checked.strategy["retry_from"] or defaults.retry_from).strip().lower()
     if template := checked.strategy["customized_script_header_template_file"]:
         checked.strategy["customized_script_header_template_file"] = os.path.abspath(os.path.expanduser(template))
     header.check(checked, Checker(defaults=defaults))

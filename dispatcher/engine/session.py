@@ -12,7 +12,7 @@ from dispatcher.engine.clock import Clock
 from dispatcher.engine.request import Request
 from dispatcher.errors import CancelledError
 from dispatcher.helpers import log, paths
-from dispatcher.record import outline, results
+from dispatcher.record import outline
 from dispatcher.record.lock import Message
 from dispatcher.record.record import Record
 from dispatcher.record.state import State
@@ -43,6 +43,8 @@ class Before(NamedTuple):
     ending: Ending | None
     settings: Settings | None
     forced: bool
+    has_asked: bool
+    changes: int
 
 
 class until_next_admission(Generic[T]):
@@ -67,9 +69,10 @@ class Session:
         self.clock.not_before(max((max(job.since, job.heard) for job in record.state.live.values()), default=0))
         self.now = self.clock.now
         self.caller = async_caller.get()
-        self.before = Before(record.state.ending, record.state.settings, record.state.forced)
+        state = record.state
+        self.before = Before(state.ending, state.settings, state.forced, state.has_asked, state.changes)
         self.admitted = 0  # How many of the listed tasks it has taken in.
-        self.derived: dict[object, Any] = {}  # See `until_next_admission`.
+        self.derived: dict[tuple[object, object], Any] = {}  # See `until_next_admission`.
         self.cancelling = False
         self.wake = threading.Event()  # Set by other threads when they have something for the loop.
 
@@ -86,13 +89,8 @@ class Session:
         reach = self.request.reach_of(task.spec for task in self.state.listed)
         return [record.state for record in outline.records_near(self.record.work_dir, reach, but=self.record.path)]
 
-    @until_next_admission
-    def results_of_other_records(self) -> set[tuple[str, int]]:
-        """Paths and times, such as those of an earlier stage."""
-        found = set[tuple[str, int]]()
-        for state in self.neighbours():
-            found.update(state.common_files.items(), results.files_of(state.tasks.values()))
-        return found
+    def forget_derived(self, owner: object) -> None:
+        self.derived = {key: value for key, value in list(self.derived.items()) if key[1] is not owner}
 
     def note_admitted(self, count: int) -> None:
         self.admitted, self.derived = self.admitted + count, {}

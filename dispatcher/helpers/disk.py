@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import filecmp
 import hashlib
 import itertools
 import os
 import struct
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from dispatcher.errors import DispatcherError, FileError, TryLaterError
@@ -78,14 +79,28 @@ def make_folders(path: str | Path, mode: int = 0o777) -> None:
 
 def files_below(folder: str | Path) -> Iterator[os.DirEntry[str]]:
     """All but the folders, following no link."""
+    return (each for each in all_below(folder) if not each.is_dir(follow_symlinks=False))
+
+
+def all_below(
+    folder: str | Path, but: Callable[[os.DirEntry[str]], bool] = lambda _: False
+) -> Iterator[os.DirEntry[str]]:
+    """Following no link. What `but` names is left out, with all that is in it."""
     ahead = [os.fspath(folder)]
     while ahead:
         with contextlib.suppress(OSError), os.scandir(ahead.pop()) as found:
-            for each in found:
+            for each in itertools.filterfalse(but, found):
                 if each.is_dir(follow_symlinks=False):
                     ahead.append(each.path)
-                else:
-                    yield each
+                yield each
+
+
+def status_of(path: str | Path) -> os.stat_result | None:
+    """None if it cannot be had."""
+    try:
+        return os.stat(path)
+    except (OSError, ValueError):
+        return None
 
 
 def remove_tree(path: str | Path) -> None:
@@ -135,6 +150,11 @@ def digest_of_file(path: str) -> str:
     finally:
         os.close(descriptor)
     return digest_of(hasher)
+
+
+def is_equal(one: str, other: str) -> bool:
+    filecmp.clear_cache()  # It goes by names and times, and an incoming file's name is used again and again.
+    return os.path.isfile(other) and filecmp.cmp(one, other, shallow=False)
 
 
 def identity_of(folder: Path) -> str:
@@ -231,3 +251,10 @@ def _opened(path: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def is_same_time(one: int, other: int) -> bool:
+    """Archives keep microseconds. Some disks, and some builds of tar and find, keep only whole seconds."""
+    if one % 10**9 and other % 10**9:
+        return abs(one - other) < 2000
+    return one // 10**9 == other // 10**9

@@ -24,6 +24,7 @@ _Trail = tuple[tuple[int, int], ...]  # The device and inode of the folders that
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 RECORD_FOLDER = ".dispatcher"
+SUPERSEDED = "superseded"  # In that folder.
 FACADE_LOG = "dpdispatcher.log"
 
 
@@ -94,6 +95,11 @@ def is_in_ours(path: str) -> bool:
 def is_facade_log(path: str) -> bool:
     """It grows in the caller's current folder all through a run, so no folder or pattern may take it in."""
     return path.rpartition("/")[2] == FACADE_LOG
+
+
+def is_cache(path: str) -> bool:
+    """Python writes these whenever anybody imports a module, and they change nothing about what it does."""
+    return "__pycache__" in path and "__pycache__" in path.split("/")
 
 
 def is_glob(pattern: str) -> bool:

@@ -37,6 +37,7 @@ class Converter:
 
     def __init__(self, parse: Callable[[str], Any]) -> None:
         self._parse, self._first, self._cleans = parse, _Format1(), True
+        self._has_originals = False
 
     def convert(self, line: Line, version: int) -> Iterator[Line]:
         for each in self._first.convert(line) if version == 1 else [line]:
@@ -49,10 +50,19 @@ class Converter:
             case "Began":
                 _update_defaults(line["settings"])
                 self._cleans = line["settings"]["clean"] != "never"
+                machine = line["settings"]["machine"]
+                is_linked = bool(machine["remote_profile"].get("symlink"))
+                self._has_originals = is_linked or machine["context_type"] == "LazyLocalContext"
             case "Ended" if line["ending"] == "complete" and not self._cleans:
                 yield {"type": "RunKept"}
             case "Intended":
                 line["heeds_recalls"] = line.pop("script_format", 2) > 1 and not line["replicated"]
+                line["has_originals"] = self._has_originals
+            case "UsedUp":
+                gone = {uid: [[], [[name, -1] for name in names]] for uid, names in line["names"].items()}
+                line = {"type": "Audited", "findings": gone}
+            case "Collected":  # That release had looked at the task's inputs by then.
+                yield {"type": "Audited", "findings": dict.fromkeys(line["files"], ())}
             case "Events":
                 line["news"] = {name: (offset, self._parse(text)) for name, (offset, text) in line["news"].items()}
         yield line
@@ -62,6 +72,8 @@ def _update_defaults(settings: Line) -> None:
     """New settings get theirs. Old ones were written out, and must not pass for what the user chose."""
     is_facade = settings.get("allow_absent", False)
     settings["resources"]["strategy"].update(max_continuations=100, strict_shell=not is_facade)
+    settings["resources"]["strategy"]["retry_from"] = "folder" if is_facade else "start"
+    settings["allow_overlaps"] = is_facade
     if settings["machine"]["remote_profile"].get("host_key_policy") == "accept-new":
         settings["machine"]["remote_profile"]["host_key_policy"] = None
     if settings["clean"] == "always":
@@ -124,16 +136,13 @@ class _Format1:
                 line["settings"]["resources"]["strategy"].update(max_same_failures=0, no_retry_on=[])
             case "TasksAdded" | "TasksAmended":
                 line["rows"] = [[uid, first_uid, key, *rest] for uid, first_uid, key, _place, *rest in line["rows"]]
-                line["edited"] = [row[0] for row in line["rows"] if self._is_edit(row)]
             case "CommonCollected":  # Nobody noted who wrote what, so any task may have written any of them.
                 uids = [task.uid for task in self._current.values()]
                 line.update(
                     parts=dict.fromkeys(uids, ()), shared_parts=[(uids, list(line["files"]))], stale=[], moved=[]
                 )
             case "Intended":
-                line.update(
-                    self._terms(next(iter(line["jobs"].values()))[0]), script_format=1, time_of_day=line["time"]
-                )
+                line.update(self._terms(next(iter(line["jobs"].values()))[0]), script_format=1)
             case "Claims":
                 holders = line["holders"]
                 line["fenced"] = [name for name, holder in holders.items() if holder is None]
@@ -198,11 +207,6 @@ class _Format1:
                 if task.job == job and task.is_current and task.phase not in _DONE and (kept or result == "ok"):
                     task.attempts += not kept
                     task.move("finished")
-
-    def _is_edit(self, row: list[Any]) -> bool:
-        _, first_uid, key, _, (_, steps, *_) = row
-        old = self._current.get(first_uid)
-        return old is not None and old.key != key and old.spec[1] == steps
 
     def _terms(self, uid: str) -> Line:
         """What a job of this task was asked to hold."""

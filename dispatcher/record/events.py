@@ -56,7 +56,11 @@ def _event(time: float, word: str, rest: str) -> AnyEvent:
             number, stream, is_cut, text = rest.split(" ", 3)
             return events.Said(time, int(number), Words.from_event(stream, is_cut == "1", text))
         case "step":
-            return events.Step(time)
+            return events.Step(time, int(rest))
+        case "spoilt":
+            return events.Spoilt(time, int(rest.partition(" ")[0]))
+        case "unit":
+            return events.Unit(time, *map(int, rest.split(" ")))
         case "begin":
             job_id, _, host = rest.rpartition(" ")
             return events.Begin(time, job_id, host)

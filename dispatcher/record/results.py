@@ -129,11 +129,6 @@ def shared_in(state: State) -> set[str]:
     return paths.shared_folders(task.spec.folder for task in state.listed)
 
 
-def files_of(tasks: Iterable[TaskState]) -> set[tuple[str, int]]:
-    """What has come home from them: paths in the work dir, and modification times."""
-    return {(paths.join(task.spec.folder, name), mtime) for task in tasks for name, mtime in task.files}
-
-
 def unlisted_results(state: State) -> dict[TaskState, set[str]]:
     """The tasks that earlier requests listed, and whose results came home and have not been written over.
 

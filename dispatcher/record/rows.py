@@ -42,6 +42,7 @@ class Part(_Row):
     is_old: bool = False  # Its version has been dropped, and it has yet to be judged.
     wrote: dict[str, float] = {}  # The files that changed while it ran, and when.
     expected: tuple[str, ...] | None = None  # Those of its last attempt, if its job reported them.
+    tried: tuple[str, ...] | None = ()  # Those of its earlier attempts; None if one of them did not report.
     created: tuple[str, ...] = ()  # Those of them that are known not to have been there when it started.
     files: Files = ()  # As they came home.
     maybe: int = 0  # In `State.shared_parts`: the files that came with them, and may be any task's.
@@ -62,14 +63,14 @@ class TaskState(_Row):
     job: str | None = None
     number: int = 0  # In that job's events. Negative if only its claim has shown that the job took it.
     job_created: float = 0.0
-    submitted: float = 0.0  # When it first was, by the time of day.
     env: str = ""  # The environment that it ran in.
     raised: Raised = Raised()
 
     # How it has fared.
     attempt: Attempt | None = None  # The latest one that really ran.
     attempts: int = 0
-    files: Files = ()  # What came home.
+    files: Files = ()  # Its result, or after a failure its logs.
+    noticed: tuple[str, ...] | None = None  # In `State.notices`: what it may read without having declared it.
     completed: bool = False  # Its result belongs to a run that completed.
     is_unannounced: bool = False  # Home, and `on_task_done` has not had it.
     is_unsynced: bool = False  # Collected, perhaps only into memory.
@@ -91,11 +92,13 @@ class TaskState(_Row):
     stderr: str = ""
     cancel: Cancel | None = None
     checkpoint: Checkpoint = NO_CHECKPOINT
-    stale: Files = ()  # What came home before a true edit.
-    earlier_files: Files = ()  # What came home for a failure, or for another command or environment.
-    earlier_checkpoints: Files = ()  # Those of them that came as checkpoints.
+    stepped_in: tuple[str, int] | None = None  # The run and the tag number with which it last finished a step.
+    is_spoilt: bool = False  # An attempt has changed what it needs in order to start afresh.
+    is_unaudited: bool = False  # Its job has the user's own files, and what it did to them is not recorded yet.
+    made: Files = ()  # What else it has put in the work dir.
+    rewrote: Files = ()  # What it has done to files that were there before it.
+    doubts: Files = ()  # Inputs that it may have read in another state. With a time, it may have written them.
     required: tuple[str, ...] | None = None  # The outputs that its job had to leave, if those are not all.
-    used_up: tuple[str, ...] = ()  # In place: the inputs that it removed itself.
     log_offsets: tuple[LogOffset, ...] = ()
 
     def __post_init__(self) -> None:
@@ -105,7 +108,7 @@ class TaskState(_Row):
         self.spec = TaskSpec(folder, *map(_held_once, others))._replace(inputs=inputs)  # type: ignore[arg-type]
         self.files = tuple([(sys.intern(name), mtime) for name, mtime in self.files])
         self.first_uid = self.uid if self.first_uid == self.uid else self.first_uid
-        self.job, self.job_created, self.submitted = _held_once((self.job, self.job_created, self.submitted))
+        self.job, self.job_created = _held_once((self.job, self.job_created))
         self.env, self.raised, self.checkpoint = _held_once((self.env, self.raised, self.checkpoint))
 
     @property
@@ -125,6 +128,16 @@ class TaskState(_Row):
     @property
     def has_checkpoint(self) -> bool:
         return bool(self.checkpoint.home) or self.checkpoint.was_saved
+
+    @property
+    def has_steps(self) -> bool:
+        """Finished ones, which count while its run's folder does."""
+        return self.stepped_in == (self.run, self.tag_number)
+
+    @property
+    def has_kept_work(self) -> bool:
+        """Whether its next attempt would build on what an earlier one has done."""
+        return not self.is_done and (self.has_checkpoint or self.has_steps)
 
     @property
     def tag(self) -> str:

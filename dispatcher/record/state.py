@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from dispatcher.model import Input
 from dispatcher.record.rows import JobState, RunFolder, Stock, TaskState, Tree
 from dispatcher.record.values import NO_CHECKPOINT, Attempt, Ending, Files, Home, Phase, Settings
 
@@ -32,7 +33,7 @@ class State(msgspec.Struct, dict=True, eq=False):
     created: float = 0.0
     identities: set[str] = set()  # Of every folder that has been its home.
     name: str | None = None
-    has_completed: bool = False  # Ever, under that name.
+    has_completed: bool = False  # Under that name, and nothing has been submitted since.
     changes: int = 0  # How many entries have been applied.
 
     # Of the latest session.
@@ -43,6 +44,7 @@ class State(msgspec.Struct, dict=True, eq=False):
     began: float = 0.0
     ended: float = 0.0
     ending: Ending | None = None
+    has_asked: bool = False  # It ended by asking about inputs that had changed meanwhile.
     forced: bool = False  # A `rerun` is under way.
     reruns: int = 0  # How many have been begun.
     completed_before: int = 0  # How many of the listed tasks a completed run had finished when it began.
@@ -62,6 +64,8 @@ class State(msgspec.Struct, dict=True, eq=False):
     common_fetching: bool = False
     common_files: dict[str, int] = {}
     shared_parts: list[Files] = msgspec.field(default_factory=lambda: [()])  # See `Part.maybe`.
+    byproducts: dict[str, int] = {}  # What jobs wrote among the inputs, outside any task's own folder.
+    notices: dict[str, tuple[Input, ...]] = {}  # Lists of noticed files and values, by a digest of their content.
     arrived: dict[str, int] = {}  # Large files of an unfinished download.
 
     def __post_init__(self) -> None:
@@ -92,6 +96,8 @@ class State(msgspec.Struct, dict=True, eq=False):
         self.unannounced: Tasks = {}
         self.unsynced: Tasks = {}
         self.old_parts: Tasks = {}
+        self.unaudited: Tasks = {}  # Those that are in no job, and have no result.
+        self.writers = [task for task in self.versions if task.job or task.files]  # And again when their files change.
         self._held: dict[str, Tasks] = {}  # By job.
         for task in self.versions:
             self.reindex(task)
@@ -236,6 +242,7 @@ class State(msgspec.Struct, dict=True, eq=False):
         _file(self.logs_due, task, task.logs_are_due)
         _file(self.unannounced, task, task.is_unannounced)
         _file(self.unsynced, task, task.is_unsynced)
+        _file(self.unaudited, task, task.is_unaudited and phase is not Phase.LIVE and not task.is_done)
         _file(self.old_parts, task, task.part is not None and task.part.is_old)
         if task.is_replaced:
             self.replaced[task.uid] = task

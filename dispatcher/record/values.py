@@ -15,6 +15,7 @@ from dispatcher.record.last_words import Words
 from dispatcher.script.layout import ScriptEnd, TaskEnd
 
 Files = tuple[tuple[str, int], ...]  # Each with its name in the task's folder, and its modification time.
+GONE = -1  # In the place of the time of a file that a task has removed.
 
 
 def merged(earlier: Files, later: Files) -> Files:
@@ -81,6 +82,7 @@ class Settings(msgspec.Struct, frozen=True):
     polling: bool = False
     profiles: dict[str, dict[str, Any]] = {}  # What tasks lay over the resources, by its digest.
     allow_absent: bool = False
+    allow_overlaps: bool = False
 
 
 class Home(NamedTuple):
@@ -133,13 +135,14 @@ class Cancel(str, Enum):
 
 
 class Checkpoint(NamedTuple):
-    """Where a task's checkpoint files are."""
+    """Where a task's unit is: its checkpoint files and its outputs so far, which count only together."""
 
     is_remote: bool = False  # The run's folder may have newer ones than the work dir.
     home: Files = ()  # As they last came home.
     sent: tuple[Input, ...] | None = None  # Those as they went out again, if they have.
     was_saved: bool = False  # By any attempt.
     may_be_torn: bool = False  # The remote ones.
+    size: int = 0  # How many remote checkpoint files and required outputs there are, if its job has said.
 
     @property
     def is_due_out(self) -> bool:

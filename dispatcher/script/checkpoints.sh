@@ -3,7 +3,8 @@
 #
 # While it runs, $_dp_tmp/saves.N holds the task's entry and the files' first listing, for the watchdog.
 # After a failure, $_dp_tmp/keeping.N exists until the files are safe.
-# Owns: _dp_first_listing, _dp_first_sum, _dp_first_identities, _dp_has_saved.
+# Owns: _dp_first_listing, _dp_first_sum, _dp_first_identities, _dp_has_saved, _dp_has_just_saved.
+# The checkpoint and the outputs so far are one *unit*: they are stored, fetched and sent together.
 
 _dp_list_checkpoints() { _dp_find "$_dp_tree/$_dp_dir" "-printf '%T@ %s %p\\n'" "${_dp_saves[@]}"; }
 _dp_sum_checkpoints() { _dp_find "$_dp_tree/$_dp_dir" '-exec cksum {} +' "${_dp_saves[@]}" | PATH=$_dp_path sort; }
@@ -18,6 +19,13 @@ _dp_checkpoints_are_whole() {
     [[ $_dp_first_identities ]] && ((same_files == untouched))
 } 2>/dev/null
 
+# So that the driver knows whether it has fetched all of it.
+_dp_count_unit() {
+    local PATH=$_dp_path
+    [[ $_dp_is_marked && -z $_dp_is_alone_on_its_disk ]] || return 0
+    _dp_event "unit $_dp_i $(($(_dp_find "$_dp_tree/$_dp_dir" -print "${_dp_saves[@]}" "${_dp_outputs[@]}" | sort -u | wc -l)))"
+}
+
 _dp_before_checkpoints() {
     _dp_first_listing=$(_dp_list_checkpoints) _dp_first_sum=$(_dp_sum_checkpoints) _dp_first_identities=$(_dp_identify_checkpoints)
     printf '%s _dp_first_listing=%q' "$_dp_next" "$_dp_first_listing" 2>/dev/null >|"$_dp_tmp/saves.$_dp_slot"
@@ -30,9 +38,10 @@ _dp_after_checkpoints() {
     [[ $_dp_end == ok ]] && return
     local listing sum
     listing=$(_dp_list_checkpoints)
-    [[ $listing && $listing != "$_dp_first_listing" ]] && _dp_event "saved $_dp_i 1"
+    [[ $listing && $listing != "$_dp_first_listing" ]] && _dp_has_just_saved=1 && _dp_event "saved $_dp_i 1"
     _dp_checkpoints_are_whole && _dp_event "whole $_dp_i"
-    _dp_keep_checkpoints
+    [[ $_dp_has_just_saved ]] && _dp_keep_checkpoints
+    _dp_count_unit
     PATH=$_dp_path rm -f "$_dp_tmp/keeping.$_dp_slot"
     sum=$(_dp_sum_checkpoints)
     if [[ $sum && $sum != "$_dp_first_sum" ]]; then _dp_event "saved $_dp_i 1"; else _dp_event "saved $_dp_i 0"; fi

@@ -20,6 +20,11 @@ _dp_claim() {
     [[ $holder == "$_dp_id" ]]
 }
 
+# Whether the claim has been removed, as with its whole run. A disk that cannot be reached says nothing.
+_dp_claim_is_gone() {
+    [[ ! -e $_dp_run/claims/$_dp_name && $(LC_ALL=C ls "$_dp_run/claims/$_dp_name" 2>&1) == *'No such file'* ]]
+}
+
 # Once the script is through, so that a requeue runs nothing.
 _dp_release() { echo closed >"$_dp_run/claims/$_dp_name"; }
 

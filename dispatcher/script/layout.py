@@ -7,7 +7,8 @@ from enum import Enum
 MANIFEST = "manifest.json"
 REVOKED = "revoked"
 PEEKS = "peeks"
-JOBS, INTENTS, CLAIMS, EVENTS, LOGS, TAGS = FOLDERS = ("jobs", "intents", "claims", "events", "logs", "tags")
+FOLDERS = ("jobs", "intents", "claims", "events", "logs", "tags", "marks")
+JOBS, INTENTS, CLAIMS, EVENTS, LOGS, TAGS, MARKS = FOLDERS
 POOLS = "pools"
 IMAGES = "images"
 BLOBS = "blobs"
@@ -34,6 +35,7 @@ class TaskEnd(str, Enum):
     LOST_COMMON_INPUT = "lost-common"  # Before anything had run in its tree.
     GONE_COMMON_INPUT = "gone-common"  # Later, so a task may have used it up.
     LOST_FOLDER = "lost-folder"
+    SPOILT = "spoilt"  # It did not run, as an earlier attempt has changed what it needs in order to start afresh.
     STOPPED = "stopped"  # Along with its job.
     REVOKED = "revoked"
 
@@ -57,7 +59,7 @@ class ScriptEnd(str, Enum):
 
 def placeholders() -> dict[str, bytes]:
     """Files that keep a purge from taking the folders that a queued job needs, which are empty until it starts."""
-    return {f"{folder}/.keep": b"\n" for folder in (CLAIMS, EVENTS, LOGS, TAGS)}
+    return {f"{folder}/.keep": b"\n" for folder in (CLAIMS, EVENTS, LOGS, TAGS, MARKS)}
 
 
 def tree(tree_id: str) -> str:
@@ -136,6 +138,15 @@ def events(job: str) -> str:
 
 def tag(name: str) -> str:
     return f"{TAGS}/{name}"
+
+
+def mark(uid: str, moment: str) -> str:
+    """What a task's folder held at a moment: see script/attempts.sh."""
+    return f"{MARKS}/{uid}.{moment}"
+
+
+def heartbeat(job: str) -> str:
+    return f"{LOGS}/{job}.beat"
 
 
 def job_log(launch: str, element: int | str) -> str:

@@ -10,7 +10,7 @@ _dp_list_common() {
 # One listing serves as a task's "after" and the next one's "before". Without GNU find nothing is said.
 _dp_before_part() {
     _dp_part_began=$SECONDS _dp_listing_is_own=''
-    [[ -e $_dp_tmp/common.$_dp_slot ]] || { _dp_list_common "$_dp_tmp/common.$_dp_slot" && _dp_listing_is_own=1; }
+    ((_dp_attempt == 1)) && [[ -e $_dp_tmp/common.$_dp_slot ]] || { _dp_list_common "$_dp_tmp/common.$_dp_slot" && _dp_listing_is_own=1; }
 }
 
 _dp_report_part() {

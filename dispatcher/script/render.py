@@ -20,7 +20,7 @@ LONG_LIST = 100  # A list of more common inputs is written once for their tree, 
 _RUNNER = (
     *("runner.sh", "events.sh", "hooks.sh", "setup.sh", "strict.sh", "stopping.sh", "deadline.sh", "watchdog.sh"),
     *("dealer.sh", "slot.sh", "inputs.sh", "patterns.sh", "outputs.sh", "parts.sh", "strays.sh"),
-    *("checkpoints.sh", "last_words.sh"),
+    *("marks.sh", "attempts.sh", "checkpoints.sh", "last_words.sh"),
 )
 # One program with plain words and redirections, which means the same with `exec` before it.
 _ONE_PROGRAM = re.compile(r"([\w./][\w./+-]*)(?: +(?:[12]?>>? ?|< ?)?[\w./+,:=@%-]+)* *", re.A)
@@ -71,7 +71,7 @@ def script(launch: Launch, frame: Frame) -> str:
         f"_dp_common_patterns=({to_keep(launch.backward_common)})",
         f"_dp_common_list=$_dp_run/{_common_list_of(launch)}",
         f"_dp_is_strict={'1' if environment.is_strict(resources) else ''}",
-        f"_dp_append_script={appended}",
+        f"_dp_append_script={appended} _dp_retry_from={resources.strategy['retry_from'] or 'start'}",
         "set --",
         *map(library.load, _RUNNER),
         *_for_the_dealer(launch, frame),
@@ -165,7 +165,9 @@ def _to_look_for(member: Member) -> tuple[list[str], list[str]]:
     """The paths without which the task must not start, and those whose absence is only worth a warning."""
     spec = member.spec
     inputs = [f"{spec.folder}/{file.path}" for file in spec.inputs]
-    if inputs and (member.attempt > 1 or member.shared):  # An earlier attempt, or a neighbour, may have used them up.
+    if inputs and member.sent_before:  # Its marks tell what it has used up from what was purged.
+        return [f"{spec.folder}/"], []
+    if inputs and member.shared:  # A neighbour may have used them up.
         return [f"{spec.folder}/"], inputs
     return inputs, []
 
@@ -185,6 +187,14 @@ def _task(number: int, member: Member, resources: Resources, packed: bool) -> st
     simple = _ONE_PROGRAM.fullmatch(spec.steps[0]) if len(spec.steps) == 1 else None
     text += f" _dp_program={simple[1] if simple else ''}"
     text += f" _dp_saves=({to_keep(spec.checkpoints)}) _dp_maybe=({_patterns(spec.optional)})"
+    spare = [name for name in spec.logs if member.shared or not paths.covers(spec.results, name)]
+    text += f" _dp_spare=({' '.join(map(quote, spare))})"
+    if member.scope != (".",):
+        text += f" _dp_scope=({_patterns(member.scope)})"
+    if member.given:
+        text += f" _dp_given=({' '.join(map(quote, member.given))})"
+    if member.sent_before:
+        text += f" _dp_sent_before=({' '.join(quote(f'/{name}') for name in member.sent_before)})"
     if packed:
         pack = Parcel("", spec.folder, spec.inputs).key if spec.inputs else ""
         text += f" _dp_pack={pack} _dp_shared={int(member.shared)} _dp_keep=({to_keep(spec.results)})"

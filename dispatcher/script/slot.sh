@@ -20,10 +20,11 @@ _dp_run_slot() {
 }
 
 _dp_run_task() {
-    _dp_end=ok _dp_code=0 _dp_detail='' _dp_step=0 _dp_log_sizes='0 0'
+    _dp_end=ok _dp_code=0 _dp_detail='' _dp_step=0 _dp_log_sizes='0 0' _dp_is_marked='' _dp_has_just_saved=''
     # The driver may revoke a task just as it starts. Each side writes before it reads, so one sees the other.
     _dp_event "start $_dp_i"
     _dp_may_be_kept_from_starting && _dp_check_start
+    [[ $_dp_end == ok ]] && _dp_begin_attempt
     _dp_has_logs_already && _dp_note_log_sizes
     [[ $_dp_saves ]] && _dp_before_checkpoints
     [[ $_dp_common_patterns ]] && _dp_before_part
@@ -41,6 +42,7 @@ _dp_open_slot() {
     [[ $_DP_TMP ]] && export _DP_SLOT=$_dp_slot  # For steps.sh.
     _dp_note "slot.$_dp_slot" 0
     _dp_trap_in_slot
+    _dp_note_glob_options
     _dp_make_tether
     set -m
 }
@@ -60,6 +62,7 @@ _dp_take_task() {
         (($? > 128 && !_dp_stopped)) || { _dp_next=''; break; }  # A TMOUT of the user's may end the wait.
     done
     printf x >&192
+    _dp_scope=(.) _dp_given=() _dp_sent_before=()
     [[ $_dp_next ]] && eval "$_dp_next"
 }
 
@@ -99,6 +102,7 @@ _dp_check_start() {
 # The first that has not finished.
 _dp_run_step() {
     while [[ ${_dp_step_tags[_dp_step]} && -e $_dp_run/tags/${_dp_step_tags[_dp_step]} ]]; do _dp_step=$((_dp_step + 1)); done
+    ((_dp_step && _dp_is_marked)) && _dp_mark_step
     [[ $_dp_program == "$_dp_known" ]] || _dp_look_up_program
     _dp_command </dev/null 191<&- 192<&- 193<&- 196<&- 195>"$_dp_tether" 194<&- &
     _dp_pid=$! _dp_step_began=$SECONDS
@@ -164,8 +168,9 @@ _dp_tag_steps() {
     _dp_event "step $_dp_i"
 }
 
+# What the earlier steps wrote in the background could not be told from the failed step's work, which may be undone.
 _dp_end_steps() {
-    [[ $_dp_end == exit ]] && _dp_tag_steps
+    [[ $_dp_end == exit && $_dp_retry_from == folder ]] && _dp_tag_steps
     _dp_untagged=''
 }
 
@@ -173,6 +178,7 @@ _dp_end_task() {
     [[ $_dp_untagged ]] && _dp_end_steps
     [[ $_dp_left ]] && _dp_end_strays
     [[ $_dp_end == ok ]] && ((!_dp_replicated)) && _dp_check_outputs
+    [[ $_dp_is_marked && ($_dp_end != ok || $_dp_is_audited) ]] && _dp_close_attempt
     [[ $_dp_common_patterns ]] && ((!_dp_replicated)) && _dp_report_part
     [[ $_dp_saves ]] && _dp_after_checkpoints
     [[ $_dp_end == ok ]] || _dp_after_failure
@@ -194,7 +200,7 @@ _dp_tell_of_failed_command() {
 _dp_after_failure() {
     _dp_has_failed=1
     [[ -e $_dp_tmp/why.$_dp_tag ]] && PATH=$_dp_path rm -f "$_dp_tmp/why.$_dp_tag"  # A pool may bring the task back.
-    [[ $_dp_end == revoked || $_dp_end == lost-* || $_dp_end == gone-* ]] || _dp_report_words
+    [[ $_dp_end == revoked || $_dp_end == spoilt || $_dp_end == lost-* || $_dp_end == gone-* ]] || _dp_report_words
     [[ $_dp_end == exit || $_dp_end == missing* ]] || return 0
     # A purge in the middle of the job may be why it failed. If so, the job's other tasks do not start either.
     _dp_common_result=gone-common

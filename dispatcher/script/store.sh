@@ -5,7 +5,10 @@
 # Owns: _dp_environment, _dp_libraries, _dp_again, _dp_inputs, _dp_next_orders, _dp_last_peek, and options for tar.
 
 _dp_environment=$(export -p) _dp_libraries=$LD_LIBRARY_PATH _dp_again=0 _dp_tar_options=()
-_dp_inputs=$_dp_run/inputs _dp_unpack_options=() _dp_slot='' _dp_is_still_whole=:
+_dp_inputs=$_dp_run/inputs _dp_unpack_options=() _dp_slot='' _dp_is_still_whole=: _dp_is_alone_on_its_disk=1
+
+# A job's disk has only what the store had for its task. store_pool.sh sees to a task that comes to one job twice.
+_dp_begin_attempt() { :; }
 
 # With the job's own programs and credentials, whatever the user's set-up did, and with patience.
 _dp_store() (
@@ -38,7 +41,7 @@ _dp_store() (
 
 _dp_claim() {
     local holder='' file=$_dp_run/claims/$_dp_name
-    mkdir -p "$_dp_tree" "$_dp_run"/{claims,events,jobs,logs,tags,inputs,known} && echo "$_dp_id" >"$file" || exit
+    mkdir -p "$_dp_tree" "$_dp_run"/{claims,events,jobs,logs,marks,tags,inputs,known} && echo "$_dp_id" >"$file" || exit
     _dp_store create "$file" "claims/$_dp_name"
     case $? in
         0)  # Cleaning removes the manifest first, so this tells a free claim from one that was cleaned away.
@@ -211,7 +214,11 @@ _dp_keep_task() {
     if [[ $_dp_end != ok ]]; then
         [[ $_dp_end == lost-* ]] && return
         _dp_let_checkpoints_go_first
-        if [[ $_dp_end == revoked ]]; then files=(${_dp_out:+"$_dp_out"} ${_dp_err:+"$_dp_err"}); else _dp_keep_step; fi
+        if [[ $_dp_end == revoked ]]; then
+            files=(${_dp_out:+"$_dp_out"} ${_dp_err:+"$_dp_err"})
+        elif [[ $_dp_retry_from == folder || $_dp_has_just_saved ]]; then
+            _dp_keep_step
+        fi
         _dp_pack_up "results/$_dp_tag.failed.tar" "$_dp_tree/$_dp_dir" "${files[@]}"
         return
     fi
@@ -252,7 +259,8 @@ _dp_fetch_orders() {
     ((SECONDS >= ${_dp_next_orders:=5})) && ! _dp_is_being_ended || return 0
     _dp_next_orders=$((SECONDS + (SECONDS < 60 ? 5 : 30)))
     for name in revoked "claims/$_dp_name"; do
-        _dp_store get "$name" "$_dp_tmp/orders" && mv -f "$_dp_tmp/orders" "$_dp_run/$name"
+        _dp_store get "$name" "$_dp_tmp/orders"
+        case $? in 0) mv -f "$_dp_tmp/orders" "$_dp_run/$name" ;; 1) rm -f "$_dp_run/$name" ;; esac
     done
     _dp_store get peeks "$_dp_run/peeks" || : >"$_dp_run/peeks"
     _dp_send_logs

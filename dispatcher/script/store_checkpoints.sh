@@ -3,7 +3,7 @@
 #
 # $_dp_tmp/storing.N exists while slot N's are on their way, and $_dp_tmp/stored.N says which were the last to arrive.
 
-# As the attempt ends. It waits for an older copy that is on its way, which may turn out to be the same.
+# As the attempt ends. It waits for an older copy that is on its way, which is as good if its checkpoint is the same.
 _dp_keep_checkpoints() {
     local PATH=$_dp_path stored=''
     while [[ -e $_dp_tmp/storing.$_dp_slot ]]; do sleep 0.1; done
@@ -13,7 +13,7 @@ _dp_keep_checkpoints() {
 
 _dp_store_checkpoints() {
     ((_dp_chief)) && [[ $(_dp_find "$_dp_tree/$_dp_dir" -print "${_dp_saves[@]}") ]] || return 0
-    _dp_pack_up "results/${_dp_tag%_*}.checkpoint.tar" "$_dp_tree/$_dp_dir" "${_dp_saves[@]}"
+    _dp_pack_up "results/${_dp_tag%_*}.checkpoint.tar" "$_dp_tree/$_dp_dir" "${_dp_saves[@]}" "${_dp_keep[@]}"
 }
 
 # In the watchdog, whose clock is the argument. A host may vanish without notice, and a task that has saved its work

@@ -23,9 +23,20 @@ _dp_get_ready() {
         _dp_unpack_options=(--skip-old-files)
         until mkdir "$_dp_run/unpacking" 2>/dev/null || _dp_is_stopping; do sleep 0.1; done
     fi
-    { _dp_fetch_task && _dp_note_inputs && _dp_restore_task; } || _dp_lacks[_dp_i]="in the store"
+    { _dp_clear_for_task && _dp_fetch_task && _dp_note_inputs && _dp_restore_task; } || _dp_lacks[_dp_i]="in the store"
     ((_dp_shared)) && rmdir "$_dp_run/unpacking"
     rm -rf "$_dp_inputs.last"
+}
+
+# This job may have tried the task before. All that it needs of that attempt is in the store.
+_dp_clear_for_task() {
+    _dp_marks=$_dp_run/marks/${_dp_tag%_*}
+    [[ -e $_dp_run/tags/$_dp_tag ]] && return
+    if [[ -e $_dp_marks.0 ]]; then
+        [[ $_dp_retry_from == folder ]] && ((_dp_shared)) && return  # That is in no store.
+        _dp_mark end && _dp_go_back_to 0 "${_dp_spare[@]}" && _dp_forget_attempts || return
+    fi
+    _dp_mark 0
 }
 
 # Inputs that match a common output are not this job's work. The pause is as in _dp_fetch.

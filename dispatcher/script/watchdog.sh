@@ -12,7 +12,7 @@ _dp_main_is_alive() {
 
 # Enforces time-outs and the driver's orders, and ends the tasks if the main shell is killed.
 _dp_watchdog() {
-    local word step orders=0 beat=0 alive=30 stopping='' awake=$SECONDS clock=$SECONDS running=0
+    local word step orders=0 beat=0 alive=30 stopping='' awake=$SECONDS clock=$SECONDS running=0 unclaimed=0
     trap '' TERM HUP USR1 USR2 XCPU INT
     trap - EXIT
     # See _dp_await_late_signal. In a slot, a trap could make `wait` lose a task's exit code.
@@ -40,6 +40,8 @@ _dp_watchdog() {
             _dp_fetch_orders
             read -r word 2>/dev/null <"$_dp_run/claims/$_dp_name"
             [[ $word == fenced ]] && _dp_halt term
+            # Nobody knows of this job any more, so its tasks may be started again. A disk may be away for a moment.
+            if _dp_claim_is_gone; then ((unclaimed++)) && _dp_halt killed; orders=$clock; else unclaimed=0; fi
             _dp_watch_tasks 1
             _dp_watch_slots
             _dp_watch_checkpoints "$clock"
@@ -57,6 +59,7 @@ _dp_watchdog() {
             beat=$((clock + 60))
             # If the job dies without a word, this is how long it is known to have cost.
             ((clock < alive)) || { _dp_event "alive $clock"; alive=$((clock + clock / 20)); }
+            ((clock < 60)) || touch -c "$_dp_run/claims/$_dp_name" 2>/dev/null  # Against a purge by age.
             _dp_tell_dealer look
             echo "$_dp_tmp" 2>/dev/null >"$_dp_run/logs/$_dp_name.beat"
         fi

@@ -38,7 +38,7 @@ def play(seed, steps=STEPS, program=THIS_BUILD, checks=tuple(CHECKS), keep=False
     except ViolationError as violation:
         return Failure(violation.check, _report(seed, settings, history, violation))
     finally:
-        project.end_processes()
+        project.processes.end()
         if keep:
             print(f"seed {seed}: its files are in {project.root}")
         else:

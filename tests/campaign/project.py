@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -35,12 +36,12 @@ class Settings:
         )
 
 
-def wait_for(condition, seconds):
+def wait_for(condition, seconds, pause=0.05):
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.05)
+        time.sleep(pause)
     return True
 
 
@@ -55,9 +56,32 @@ def read_files(folder):
     return dict(sorted(found.items()))
 
 
+class Processes:
+    """Those of an episode, which inherit its folder in a variable."""
+
+    def __init__(self, root):
+        self._variable = re.compile(b"=" + re.escape(os.fsencode(root)) + b"[/\0]")
+
+    def all(self):
+        return [int(name) for name in os.listdir("/proc") if name.isdigit() and self.has(name)]
+
+    def has(self, pid):
+        try:
+            return bool(self._variable.search(Path(f"/proc/{pid}/environ").read_bytes()))
+        except OSError:
+            return False
+
+    def end(self):
+        while pids := self.all():
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            time.sleep(0.05)
+
+
 class Project:
     def __init__(self, root, settings):
-        self.root, self.settings = root, settings
+        self.root, self.settings, self.processes = root, settings, Processes(root)
         self.work, self.remote, self.ledger = root / "home0/work", root / "remote", root / "ledger"
         self.copy = self._homes = 0
         for folder in (self.work, self.remote, root / "closed", root / "tmp", root / "sessions"):
@@ -118,7 +142,7 @@ class Project:
         return parse_ledger(self.ledger.read_text())
 
     def running(self):
-        return [each for each in self.executions() if each.ended is None and self._is_ours(each.pid)]
+        return [each for each in self.executions() if each.ended is None and self.processes.has(each.pid)]
 
     def is_running(self, task):
         return any(each.stamp == task.stamp(each.stamp.inputs) and each.copy == self.copy for each in self.running())
@@ -134,20 +158,3 @@ class Project:
             return subprocess.Popen(
                 words, cwd=self.root, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT
             )
-
-    def processes(self):
-        return [int(name) for name in os.listdir("/proc") if name.isdigit() and self._is_ours(name)]
-
-    def _is_ours(self, pid):
-        try:
-            return f"CAMPAIGN_ROOT={self.root}".encode() in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-        except OSError:
-            return False
-
-    def end_processes(self):
-        self.open_gates()
-        while pids := self.processes():
-            for pid in pids:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
-            time.sleep(0.05)

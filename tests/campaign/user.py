@@ -152,7 +152,7 @@ class User:
 
     def move_work_dir(self):
         self._terminal.kill()
-        if self._history.in_place and self._project.processes():
+        if self._history.in_place and self._project.processes.all():
             self.cancel()  # Jobs in place do not survive a move.
             self._settle()
         self._project.move_work_dir()
@@ -213,7 +213,7 @@ class User:
         """With no driver to see it."""
         self._terminal.kill()
         self._project.open_gates()
-        wait_for(lambda: not self._project.processes(), 10)
+        wait_for(lambda: not self._project.processes.all(), 10)
 
     def kill_job(self):
         """One whose task waits at its gate, with no chance of a last word."""
@@ -278,7 +278,7 @@ class User:
 
         def is_settled():
             is_quiet = time.monotonic() - began > margin and self._project.is_quiet_for(margin)
-            return is_quiet or not self._project.processes()
+            return is_quiet or not self._project.processes.all()
 
         wait_for(is_settled, 30)
         self._terminal.is_driving()

@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from dispatcher import ConfigError, RemoteError, Task
+from dispatcher import ConfigError, FileError, RemoteError, Task
 from dispatcher.contexts.bohrium import bundle, oss, storage
 from tests.backends.bohrium import serving
 from tests.standins import bohrium as standin
@@ -270,3 +270,13 @@ def test_an_input_that_cannot_travel_is_named(lab, platform, name):
     with pytest.raises(ConfigError, match="rename it"):
         lab.run([Task("true", ".", [name])])
     assert not platform.started
+
+
+def test_a_common_file_that_two_jobs_wrote_is_no_result(lab, platform):
+    tasks = [lab.task(name, f"echo {name} >>../all; echo same >../constant") for name in "ab"]
+    with pytest.raises(FileError, match="several jobs wrote all, and"):
+        lab.run(tasks, submission={"backward_common_files": ["all", "constant"]})
+    assert {each.read_text() for each in lab.work.glob(".dispatcher/superseded/**/all")} | {lab.read("all")} == {
+        "a\n",
+        "b\n",
+    }

@@ -178,10 +178,10 @@ def test_after_a_broken_transfer_whole_files_are_not_sent_again(ssh, relay, dire
 @pytest.mark.parametrize("ssh", ["openssh"], indirect=True)
 @pytest.mark.parametrize("size", [1 << 20, LARGE])
 def test_an_input_linked_into_many_folders_is_read_once_and_sent_once(ssh, relay, size, monkeypatch):
-    from dispatcher.engine.resume import scan
+    from dispatcher.engine.ledger import digests as hashing
 
-    digests, digest = [], scan.digest_of_file
-    monkeypatch.setattr(scan, "digest_of_file", lambda path: digests.append(path) or digest(path))
+    digests, digest = [], hashing.digest_of_file
+    monkeypatch.setattr(hashing, "digest_of_file", lambda path: digests.append(path) or digest(path))
     model = ssh.write("model", random.Random(0).randbytes(size))
     for i in range(10):
         os.symlink(model, ssh.write(f"t{i}/x").with_name("model"))

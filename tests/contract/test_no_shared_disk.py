@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from dispatcher import Task
+from dispatcher import FileError, Task
 from tests.backends import aws, bohrium
 
 pytestmark = pytest.mark.cloud
@@ -74,11 +74,12 @@ def test_a_common_output_that_the_job_removed_again_stays_away(lab, reclaim):
 
 
 @s3_only
-def test_a_common_file_that_two_jobs_wrote_is_named(lab, reclaim, caplog):
+def test_a_common_file_that_two_jobs_wrote_is_no_result(lab, reclaim):
     again = 'echo x >../own; [ "$DISPATCHER_ATTEMPT" = 2 ] || exit 1'
     tasks = [lab.task("a", "echo a >>../all"), lab.task("b", f"echo b >>../all; {again}")]
-    lab.run(tasks, submission={"backward_common_files": ["all", "own"]})
-    assert "several wrote all:" in caplog.text
+    with pytest.raises(FileError, match="several jobs wrote all, "):
+        lab.run(tasks, submission={"backward_common_files": ["all", "own"]})
+    assert sorted(each.read_text() for each in lab.work.glob("**/all")) == ["a\n", "b\n"]
 
 
 @s3_only

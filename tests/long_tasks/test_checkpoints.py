@@ -65,7 +65,7 @@ def test_it_comes_home_with_a_failure_and_goes_out_again_after_the_remote_files_
         held.record.clean()
     held.run(tasks, None, NO_RETRY)
     assert (held.read("t/out"), held.ran()) == ("a3\n", {"n1": 1, "n2": 1, "n3": 1})
-    assert [path.read_text() for path in held.work.glob(".dispatcher/superseded/*/t/state")] == ["1\n"]
+    assert sorted(path.read_text() for path in held.work.glob(".dispatcher/superseded/*/t/state")) == ["1\n", "2\n"]
 
 
 @pytest.mark.parametrize("how", ["purge", "purge of the file", "another machine"])
@@ -101,7 +101,7 @@ def test_an_edited_task_does_not_go_on_from_its_old_versions_checkpoint(held):
     held.write("t/in", "b")
     held.run(tasks, None, NO_RETRY)
     assert held.read("t/out") == "b1\n"
-    assert [each.read_text() for each in held.work.glob(".dispatcher/superseded/*/t/state")] == ["1\n"]
+    assert {each.read_text() for each in held.work.glob("**/t/state")} == {"1\n"}
 
 
 def test_a_job_in_a_pool_starts_it_however_late(lab):
@@ -176,7 +176,7 @@ def test_an_optional_file_that_is_purged_before_it_comes_home_is_missed(lab):
     assert ((lab.work / "t/extra").exists(), lab.ran()) == (True, {"t": 2})
 
 
-def test_in_place_an_old_optional_file_is_not_the_new_versions(lazy, caplog):
+def test_in_place_an_old_optional_file_is_not_the_new_versions(lazy):
     def version(content):
         lazy.write("t/in", content)
         lazy.run([Task("cat in >out; grep -q 1 in && echo >extra; true", "t", ["in"], ["out"], optional_files="extra")])
@@ -184,7 +184,7 @@ def test_in_place_an_old_optional_file_is_not_the_new_versions(lazy, caplog):
     version("1")
     version("2")
     assert [name for name, _ in lazy.state.listed[0].files] == ["out"]
-    assert "t/extra" in caplog.text
+    assert not (lazy.work / "t/extra").exists()
 
 
 def test_another_command_for_a_task_that_is_part_way_is_a_question(lab):
@@ -232,7 +232,7 @@ def test_a_wildcard_input_does_not_take_in_an_old_versions_checkpoint(held):
     assert held.read("t/out") == "b1\n"
 
 
-def test_the_users_own_starting_state_is_kept_and_an_edit_says_where_it_starts(lab, caplog):
+def test_the_users_own_starting_state_is_kept_and_an_edit_starts_from_it_again(lab):
     task = counting(lab, 9, '[ "$(cat in)" = b ] || exit 1')
     task.forward_files = ["in", "state"]
     lab.write("t/state", "4")
@@ -241,7 +241,7 @@ def test_the_users_own_starting_state_is_kept_and_an_edit_says_where_it_starts(l
     assert [each.read_text() for each in lab.work.glob(".dispatcher/superseded/*/t/state")] == ["4"]
     lab.write("t/in", "b")
     lab.run([task], None, NO_RETRY)
-    assert "the input t/state may be an earlier version's checkpoint" in caplog.text
+    assert lab.ran()["n5"] == 2
 
 
 @pytest.mark.parametrize(("last", "name"), [(0, "first"), (1, "second")])

@@ -333,6 +333,7 @@ def test_a_host_that_vanishes_costs_only_the_steps_that_were_running(aws):
 def test_a_checkpoint_written_on_a_reclaims_warning_reaches_the_next_job(aws):
     wait = f"trap 'echo saved >checkpoint; exit 0' TERM; {aws.note('waiting')}; {aws.gate()}"
     tasks = [aws.task("t0", command=f"[ -e checkpoint ] || {{ {wait}; }}; cp checkpoint out")]
+    tasks[0].checkpoint_files = ["checkpoint"]
     aws.run(tasks, exit_on_submit=True)
     aws.wait_for("waiting")
     aws.batch.end(*aws.batch.running(), "Your Spot Task was interrupted.", warning=True)

@@ -34,7 +34,7 @@ def test_a_changed_environment_of_one_task_is_a_question_about_that_task(lab):
 
     lab.run(tasks("1"), exit_on_submit=True)
     lab.wait_for("t", "other")
-    with pytest.raises(ChangeError, match=r"the environment changed for 1 finished or running task \(t\)"):
+    with pytest.raises(ChangeError, match=r"the environment changed, for 1 task \(t\)"):
         lab.run(tasks("2"))
     lab.open()
     lab.run(tasks("2"), on_change="rerun")

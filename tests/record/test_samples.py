@@ -57,6 +57,9 @@ def bring_back_to_life(lab, record, elements=(0, 2)):
     (script,) = lab.root.glob("**/jobs/*.sh")
     names = re.search(r"^_dp_names=\((.*)\)", script.read_text(), re.M)[1].split()
     started = {}
+    for mark in script.parent.parent.glob("marks/*.0"):  # Unpacking has given every file a new change time.
+        if not mark.with_suffix(".end").exists():
+            mark.unlink()
     for element, task in zip(elements, ("running", "waits"), strict=True):
         (script.parent.parent / "claims" / names[element]).unlink()
         lab.processes.append(subprocess.Popen(["bash", script, str(element)], start_new_session=True))

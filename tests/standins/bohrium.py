@@ -36,7 +36,7 @@ MACHINE_TYPES = {"c2_m4_cpu": "QUICK", "c4_m8_cpu": "QUICK", "c64_m256_cpu": "SL
 COREUTILS = """
     base64 basename cat chmod chown cksum comm cp cut date dd df dirname du echo env expr false head id ln ls md5sum
     mkdir mkfifo mktemp mv nice nohup nproc od paste printf pwd readlink realpath rm rmdir seq sha256sum sleep sort
-    split stat sync tail tee test timeout touch tr true truncate uname uniq wc
+    split stat sync tail tee test timeout touch tr true truncate uname uniq wc grep sed
 """
 crc64 = crcmod.mkCrcFun(0x142F0E1EBA9EA3693, initCrc=0, xorOut=2**64 - 1)
 

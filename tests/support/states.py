@@ -40,4 +40,4 @@ def indexes_of(state):
             return {plain(key): plain(each) for key, each in value.items() if each not in (0, {})}
         return [*map(plain, value)] if isinstance(value, list) else value
 
-    return {name: plain(index) for name, index in vars(state).items()}
+    return {name: plain(index) for name, index in vars(state).items() if name != "writers"}  # That is a log.

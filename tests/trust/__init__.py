@@ -1,1 +1,1 @@
-"""The five rules under "What may be trusted" in docs/guarantees.md, for every way of holding files."""
+"""The rules of docs/guarantees.md, for every way of holding files."""

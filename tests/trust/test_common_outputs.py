@@ -126,9 +126,9 @@ def test_a_purged_file_that_a_later_task_makes_anew_gets_the_earlier_parts_again
     assert sorted(lab.read("res").split()) == ["a", "b"]
 
 
-def test_in_place_a_file_that_may_still_hold_an_old_part_is_named(lazy, caplog):
+def test_in_place_a_file_that_holds_an_old_part_is_made_anew(lazy):
     tasks = [lazy.task(name, command=APPEND) for name in "ab"]
     lazy.run(tasks, {"max_jobs": 1}, submission=COMMON)
     lazy.write("a/in", "new")
     lazy.run(tasks, submission=COMMON)
-    assert "several tasks write res in place" in caplog.text
+    assert (sorted(lazy.read("res").split()), lazy.ran()) == (["b", "new"], {"a": 2, "b": 2})

@@ -65,7 +65,7 @@ def test_changed_outputs_are_a_question_and_keep_keeps_the_finished_tasks(held):
         return [held.task("t", "echo said", outputs=outputs), held.task("slow", held.gate(), outputs=outputs)]
 
     leave_home(held, tasks("out"), "t")
-    with pytest.raises(ChangeError, match="the outputs changed for 2 finished or running tasks"):
+    with pytest.raises(ChangeError, match="the outputs changed, for 2 tasks"):
         held.run(tasks("out", "log"))
     held.open()
     held.run(tasks("out", "log"), on_change="keep")
@@ -161,16 +161,17 @@ def test_a_run_dir_that_is_gone_costs_only_what_was_not_home(lab):
 
 
 @pytest.mark.parametrize("name", ["t/in", "params"])
-def test_an_input_that_is_edited_after_it_was_sent_is_named_at_the_end(lab, name):
+def test_an_input_that_is_edited_after_it_was_sent_ends_the_run_with_a_question(lab, name):
     lab.write("params", "p")
     driver = lab.drive(lab.file([lab.task("t", lab.gate())], forward_common_files=["params"]))
     lab.wait_for("t")
     lab.write(name, "edited")
     lab.open()
-    assert f"{name} changed during the run" in driver.communicate()[0]
+    assert f"{name.removeprefix('t/')} changed during the run" in driver.communicate()[0]
+    assert (driver.returncode, lab.read("t/out")) == (2, "t")
 
 
-def test_in_place_an_input_that_was_put_back_from_a_backup_is_named(lazy, caplog):
+def test_in_place_an_input_that_was_put_back_from_a_backup_is_read_again(lazy):
     tasks = [lazy.task("t", lazy.gate())]
     leave_running(lazy, tasks, "t")
     (lazy.work / "t/in").rename(lazy.work / "t/in.bak")
@@ -178,4 +179,4 @@ def test_in_place_an_input_that_was_put_back_from_a_backup_is_named(lazy, caplog
     let_jobs_end(lazy)
     (lazy.work / "t/in.bak").replace(lazy.work / "t/in")
     lazy.run(tasks)
-    assert "t/in was touched during the run" in caplog.text
+    assert (lazy.read("t/out"), lazy.ran()) == ("t", {"t": 2})

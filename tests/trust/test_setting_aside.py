@@ -52,10 +52,11 @@ def test_in_place_the_copy_is_there_as_soon_as_the_task_can_spoil_the_file(lazy)
     assert (lazy.read("t/out"), set_aside(lazy)) == ("", {"t/out": "t"})
 
 
-def test_in_place_a_later_stage_still_finds_the_file_that_it_adds_to(lazy):
+@pytest.mark.parametrize(("inputs", "result"), [([], "2\n"), (["out"], "t2\n")])
+def test_in_place_a_later_stage_adds_to_a_result_only_if_that_is_its_input(lazy, inputs, result):
     lazy.run([lazy.task("t")])
-    lazy.run([Task("echo 2 >>out", "t", [], ["out"])])
-    assert (lazy.read("t/out"), set_aside(lazy)) == ("t2\n", {"t/out": "t"})
+    lazy.run([Task("echo 2 >>out", "t", inputs, ["out"])])
+    assert (lazy.read("t/out"), set_aside(lazy)) == (result, {} if inputs else {"t/out": "t"})
 
 
 def test_what_is_set_aside_is_as_private_as_any_folder_that_it_was_in(lab):

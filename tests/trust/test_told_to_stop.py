@@ -42,6 +42,7 @@ CONTINUE = "kill -CONT $(pgrep -s 0) 2>/dev/null"
 
 def saving_task(lab, code=0, launcher=""):
     (lab.shared / "program.py").write_text(PROGRAM)
+    lab.resources["strategy"] = {"retry_from": "folder"}
     return lab.task("t", command=f"{launcher} {sys.executable} {lab.shared}/program.py {lab.ledger} {code}")
 
 
@@ -182,6 +183,7 @@ def test_a_step_whose_background_work_was_killed_runs_again(lab):
 
 
 def test_a_step_whose_background_work_ended_by_itself_is_kept(lab):
+    lab.resources["strategy"] = {"retry_from": "folder"}
     once = f"[ -e {lab.shared}/tried ] || {{ touch {lab.shared}/tried; exit 1; }}"
     writer = f"{lab.note('first')}; ({lab.gate()}; echo whole >out) &"
     lab.run([Task([writer, f"touch {lab.shared}/go; until [ -s out ]; do sleep 0.1; done; {once}"], "t", [], ["out"])])

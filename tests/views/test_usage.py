@@ -35,7 +35,7 @@ class Story:
 
     def job(self, uids, allocation, *events, seat=None):
         name = f"r-h-{len(self.state.jobs)}"
-        self.tell(entries.Intended(0, "r", "", "", Raised(), False, {name: uids}, 0, (), allocation, seat))
+        self.tell(entries.Intended(0, "r", "", "", Raised(), False, {name: uids}, (), allocation, seat))
         self.tell(entries.Seen(0, [entries.Sighting(name, name, Presence.WAITING)]))
         self.tell(entries.Events(0, {name: (0, parse("".join(f"{hours * HOUR} {text}\n" for hours, text in events)))}))
         return name

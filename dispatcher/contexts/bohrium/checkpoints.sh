@@ -11,8 +11,9 @@ _dp_store_checkpoints() (
     PATH=$_dp_path new=$_dp_run/copying/$_dp_tag copy=$_dp_run/checkpoints/$_dp_tag
     # A link takes no time, but would change with a file that the task is still going to write.
     [[ -e $_dp_tmp/saves.$_dp_slot ]] && _dp_place=_dp_copy
+    [[ $(_dp_list_checkpoints) ]] || exit 1
     rm -rf "$new" "$new.old"
-    if ! { _dp_gather "copying/$_dp_tag/files" "$_dp_dir" "${_dp_saves[@]}" && [[ -d $new ]] && $_dp_is_still_whole; }; then
+    if ! { _dp_gather "copying/$_dp_tag/files" "$_dp_dir" "${_dp_saves[@]}" "${_dp_keep[@]}" && [[ -d $new ]] && $_dp_is_still_whole; }; then
         rm -rf "$new"
         exit 1
     fi

@@ -23,7 +23,7 @@ from dispatcher.contexts.bohrium.notes import Notes, Shipment
 from dispatcher.contexts.bohrium.oss import Oss
 from dispatcher.contexts.bohrium.storage import Reservation
 from dispatcher.contexts.logbox import LONG_LOG
-from dispatcher.contexts.offline import OfflineContext, move_into
+from dispatcher.contexts.offline import COMMON_COPIES, OfflineContext, move_into
 from dispatcher.contexts.transfer import Meter, Outbox
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError
 from dispatcher.helpers.disk import disk_errors, remove_tree
@@ -44,7 +44,7 @@ _DESCRIBING = (
 _BACKUP = re.compile(r"backup/(d[0-9a-f]+-[0-9a-f]+-\d+(_back)?\.zip)?")
 _PROGRAMS = (
     "bash", "cat", "chmod", "cp", "mkdir", "mkfifo", "mktemp", "mv", "rm", "sleep", "sort", "stat", "tail", "touch",
-    "tr", "uniq", "wc",
+    "tr", "uniq", "wc", "grep", "sed",
 )  # fmt: skip
 
 
@@ -181,6 +181,7 @@ class PlatformContext(OfflineContext):
         expected = merging.Expected(**json.loads(described))
         tree = Path(self.tree_path(job.run, expected.tree))
         merging.prepare(expected, unpacked, tree)
+        merging.keep_common_outputs(expected, unpacked, folder / COMMON_COPIES / expected.tree / job.name.split("-")[1])
         if events.is_file():
             events.write_bytes(
                 events.read_bytes().replace(f" begin {UNKNOWN_ID} ".encode(), f" begin {job_id} ".encode())

@@ -2,9 +2,10 @@
 # The runner's hooks on Bohrium, where a job starts from one zip file and only named folders come back.
 # Results are linked into $_dp_run/tree, so the platform never has to interpret a user's file name.
 
-_dp_place=_dp_link _dp_libraries=$LD_LIBRARY_PATH
+_dp_place=_dp_link _dp_libraries=$LD_LIBRARY_PATH _dp_is_alone_on_its_disk=1
 
-_dp_claim() { mkdir -p "$_dp_run"/{claims,events,logs,tags,early,tree,saved,checkpoints,known}; }
+_dp_claim() { mkdir -p "$_dp_run"/{claims,events,logs,marks,tags,early,tree,saved,checkpoints,known}; }
+_dp_claim_is_gone() { return 1; }
 
 # The driver hears nothing until the job has ended, so it has not retried the task elsewhere.
 _dp_failed_before() { return 1; }
@@ -31,11 +32,12 @@ _dp_keep_task() {
         _dp_check_outputs
     fi
     [[ $_dp_end == ok && $_dp_saves ]] && _dp_drop_checkpoints
-    [[ $_dp_end == ok ]] || _dp_save_steps
     # Now too: if the node is reclaimed, the task does not run again to make its share of them.
     if [[ $_dp_end == ok ]] && ((${#_dp_common[@]})); then _dp_gather_common_outputs; fi
     _dp_see_to_undeclared
-    _dp_gather tree "$_dp_dir" "$_dp_out" "$_dp_err" "${_dp_results[@]}"
+    _dp_gather tree "$_dp_dir" "$_dp_out" "$_dp_err" "${_dp_results[@]}" || return
+    [[ $_dp_end == ok ]] || _dp_save_steps
+    return 0
 }
 
 # One slot at a time.
@@ -60,6 +62,9 @@ _dp_save_steps() (
     PATH=$_dp_path own=./${_dp_run##*/} file=$_dp_run/saved/$_dp_tag
     _dp_has_tar || exit 0
     _dp_let_checkpoints_go_first
+    if ! _dp_is_to_go_on; then
+        _dp_find_base && ((_dp_base)) && _dp_go_back_to "$_dp_base" "${_dp_spare[@]}" || exit 0
+    fi
     set +f
     cd "$_dp_tree" && tar -cf "$file.part" --exclude="$own" "./$_dp_dir" &&
         tar -rf "$file.part" "$own/tags/$_dp_tag".* && mv "$file.part" "$file.tar"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import shutil
 import zipfile
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ class Expected(NamedTuple):
     common: dict[str, str]  # Digests of the common inputs that may also come back, by path.
     outputs: dict[str, tuple[str, list[str]]]  # Folder and patterns, by the tag of each task with a folder of its own.
     checkpoints: dict[str, tuple[str, list[str]]] = {}  # noqa: RUF012  # Likewise.
+    common_outputs: tuple[str, ...] = ()
 
 
 def describe(launch: Launch) -> bytes:
@@ -29,7 +31,7 @@ def describe(launch: Launch) -> bytes:
     members = [each for each in launch.jobs[launch.name] if not each.shared]
     outputs = {each.tag: (each.spec.folder, list(each.spec.outputs)) for each in members}
     saves = {each.tag: (each.spec.folder, list(each.spec.checkpoints)) for each in members if each.spec.checkpoints}
-    return json.dumps(Expected(launch.tree, common, outputs, saves)._asdict()).encode()
+    return json.dumps(Expected(launch.tree, common, outputs, saves, launch.backward_common)._asdict()).encode()
 
 
 def prepare(expected: Expected, unpacked: Path, tree: Path) -> None:
@@ -48,6 +50,15 @@ def prepare(expected: Expected, unpacked: Path, tree: Path) -> None:
             if copy.name in expected.checkpoints:
                 folder, patterns = expected.checkpoints[copy.name]
                 _remove_earlier(tree / folder, patterns, unpacked / "tree" / folder)
+
+
+def keep_common_outputs(expected: Expected, unpacked: Path, copies: Path) -> None:
+    """The next job's would take their place in the tree."""
+    for base in (unpacked / "early", unpacked / "tree"):
+        for name in {name for each in expected.common_outputs for name, _ in paths.expand(str(base), each)}:
+            if not name.endswith("/"):
+                (copies / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(base / name, copies / name)
 
 
 def _remove_earlier(old: Path, patterns: list[str], new: Path) -> None:

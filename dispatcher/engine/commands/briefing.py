@@ -7,12 +7,14 @@ from collections import Counter
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.engine.resume import scan
 from dispatcher.engine.resume.decisions import Treatment
+from dispatcher.engine.resume.identity import describe
 from dispatcher.engine.resume.reconcile import Reconciliation
 from dispatcher.engine.rules import lifecycle
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.rules.room import our_jobs
+from dispatcher.errors import ConfigError
 from dispatcher.helpers import log, paths
-from dispatcher.model import Cause
+from dispatcher.model import Cause, TaskSpec
 from dispatcher.record.rows import JobState
 from dispatcher.record.values import Stage
 
@@ -25,20 +27,30 @@ _TREATMENTS = {
 }
 
 
-def warn_of_overlaps(driver: Driver, on_disk: scan.Scan) -> None:
-    shared = paths.shared_folders(spec.folder for spec in on_disk.specs)
-    outputs = Counter(
-        paths.join(spec.folder, name)
-        for spec in on_disk.specs
-        if spec.folder in shared
-        for name in spec.outputs
-        if name not in spec.logs and not paths.is_glob(name)
-    )
-    if contested := [path for path, count in outputs.items() if count > 1]:
-        log.warn(f"several tasks have the output {log.some(contested)}, so one may overwrite another's")
+def check_overlaps(driver: Driver, on_disk: scan.Scan) -> None:
     request = driver.session.request
+    specs = [*(task.spec for task in driver.state.listed[: driver.session.admitted]), *on_disk.specs]
+    folders = [on_disk.aliases.get(spec.folder, spec.folder) for spec in specs]
+    shared, owners, contested = paths.shared_folders(folders), dict[str, TaskSpec](), []
+    for folder, spec in (each for each in zip(folders, specs, strict=True) if each[0] in shared):
+        for name in dict.fromkeys((*spec.outputs, *spec.checkpoints)):
+            if name not in spec.logs and name != "." and not paths.is_glob(name):
+                if (path := paths.join(folder, name)) in owners:
+                    contested.append((path, owners[path], spec))
+                owners[path] = spec
+    if contested and not request.options.allow_overlaps:
+        path, one, other = contested[0]
+        more = f", and there are {len(contested) - 1:,} more like them" if contested[1:] else ""
+        raise ConfigError(
+            f"{describe(one)} and {describe(other)} both have the output {path}{more}. Give each its own file or "
+            "folder. A file that tasks add to together belongs in backward_common_files"
+        )
+    if contested:
+        names = log.some(list(dict.fromkeys(path for path, _, _ in contested)))
+        log.warn(f"several tasks have the output {names}, so one may overwrite another's")
     if on_disk.aliases:
-        log.warn(f"{log.some(on_disk.aliases)} are one folder, so one task may overwrite another's files")
+        pairs = [f"{first} and {other}" for other, first in on_disk.aliases.items()]
+        log.warn(f"{log.some(pairs)} are one folder, so one task may overwrite another's files")
     if on_disk.linked and not driver.site.holding.has_copies and (request.forward_common or request.backward_common):
         log.warn(
             f"{log.some(on_disk.linked)} is reached through a link, so in place `..` may not lead from there to the "

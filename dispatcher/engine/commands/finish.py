@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dispatcher.engine.loop.driver import Driver
+from dispatcher.engine.resume import meanwhile
 from dispatcher.engine.rules import parts, retries
 from dispatcher.engine.session import Session
-from dispatcher.errors import CancelledError, MissingFileError, RemoteError
+from dispatcher.errors import CancelledError, ChangeError, FileError, MissingFileError, RemoteError
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.disk import disk_errors, sync_files
 from dispatcher.record import entries, results
@@ -47,7 +48,7 @@ def finish(driver: Driver, ending: Ending) -> Conclusion:
     if ending is Ending.FAILED and allow_failure and not any(map(results.is_cancelled, state.listed)):
         ending = Ending.COMPLETE
     if ending is not Ending.LEFT and driver.site.target.folder:
-        driver.site.holding.after_the_run(is_complete=state.counts[Phase.COLLECTED] == len(state.listed))
+        driver.site.way.after_the_run(is_complete=state.counts[Phase.COLLECTED] == len(state.listed))
         _warn_of_unstored_files(state)
     if ending is Ending.COMPLETE:
         _complete(
@@ -106,7 +107,7 @@ def _complete(driver: Driver, lacking: list[str]) -> None:
     session, state = driver.session, driver.state
     if state.counts[Phase.ABANDONED]:
         abandoned = {task: task.files for task in state.listed if task.phase is Phase.ABANDONED}
-        driver.site.transfers.downloader.stale_files.after_download(abandoned, succeeded=False)
+        driver.site.way.after_download(abandoned, succeeded=False)
     is_whole = state.counts[Phase.COLLECTED] == len(state.listed)
     if is_whole and lacking and session.request.allows_absent_outputs:
         log.warn(f"every task succeeded, but backward_common_files {log.some(lacking)} is not there")
@@ -116,8 +117,16 @@ def _complete(driver: Driver, lacking: list[str]) -> None:
             f"every task succeeded, but backward_common_files {log.some(lacking)} is not there. "
             "The tasks' results are home, and any remote files are kept"
         )
-    if edited := driver.site.holding.edited_since_hashed():
-        log.warn(f"{log.some(edited)} changed during the run, so results are of the earlier content: run it again")
+    if contested := driver.site.common_outputs.contested:
+        session.record.add(entries.Ended(session.now(), Ending.FAILED))
+        raise FileError(
+            f"several jobs wrote {log.some(contested)}, and they share no disk here, so no copy of it is whole. The "
+            f"others are in {driver.site.way.superseded}. Give each task an output of its own"
+        )
+    if question := meanwhile.question_about(session, driver.site.holding):
+        set_success_file(driver, present=False)
+        session.record.add(entries.Ended(session.now(), Ending.FAILED, has_asked=True))
+        raise ChangeError(question)
     if is_whole:
         set_success_file(driver, present=True)
     cleaning, folder = session.request.options.clean, driver.site.target.folder
@@ -167,10 +176,8 @@ def set_success_file(driver: Driver, present: bool) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
         elif path.is_file() and path.stat().st_size:  # Ours is empty.
-            driver.site.transfers.downloader.around.superseded.take(name)
-            log.warn(
-                f"{name} is the success_file; what it held is in {driver.site.transfers.downloader.around.superseded}"
-            )
+            driver.site.way.superseded.take(name)
+            log.warn(f"{name} is the success_file; what it held is in {driver.site.way.superseded}")
         else:
             path.unlink(missing_ok=True)
     target.outage.wait_out(lambda: target.context.mark_success(target.run_named(""), name, present))

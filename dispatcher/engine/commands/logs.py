@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from dispatcher.contexts import logbox
-from dispatcher.engine.files import in_place
+from dispatcher.engine.files import log_offsets
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.errors import DispatcherError
 from dispatcher.model import JobRef, Presence, Want
@@ -70,7 +70,7 @@ def all_output(driver: Driver, task: TaskState, file: str | None) -> Iterator[by
     for name, stream in {spec.errlog: "err", spec.outlog: "out"}.items():
         if name:
             read_from = functools.partial(task_file, driver, task, name, stream)
-            start = in_place.start_of_own_part(driver.session.request.work_dir, task, name, read_from)
+            start = log_offsets.start_of_own_part(driver.session.request.work_dir, task, name, read_from)
             for piece in _pieces(read_from, start):
                 has_printed = has_printed or bool(piece)
                 yield piece

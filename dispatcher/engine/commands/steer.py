@@ -130,7 +130,7 @@ def fetch_files(driver: Driver, task: TaskState, files: list[str]) -> list[Path]
         folder, files = ".", [posixpath.normpath(paths.join(spec.folder, each)) for each in files]
     patterns = patterns_of(files, "files")
     want, found = Want(task.tree, folder, patterns, task.tag, task.is_done), dict[str, int]()
-    landing = Landing(driver.site.transfers.downloader.around, [task], (), gently=True)
+    landing = Landing(driver.session, driver.site.transfers.downloader.around, [task], (), gently=True)
     with (
         disk_errors(record.folder),
         tempfile.TemporaryDirectory(dir=record.folder) as scratch,

@@ -16,14 +16,14 @@ from dispatcher.contexts import logbox
 from dispatcher.contexts.disk_leftovers import DiskLeftovers
 from dispatcher.contexts.leftovers import Held, Leftovers, lot_name
 from dispatcher.contexts.transfer import Inbox
-from dispatcher.engine.files.copies import is_copied_to, is_same_time
+from dispatcher.engine.files.copies import is_copied_to
 from dispatcher.engine.files.download import Downloader
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.errors import FileError, RemoteError
 from dispatcher.helpers import log, paths
-from dispatcher.helpers.disk import disk_errors, files_below, sync_files
+from dispatcher.helpers.disk import disk_errors, files_below, is_same_time, sync_files
 from dispatcher.model import Input, Run, Want
 from dispatcher.record import entries
 from dispatcher.record.rows import TaskState
@@ -220,7 +220,7 @@ class _Homes:
         for task in (each for each in self._tasks.get(folder, ()) if layout.tree(each.tree) == top):
             known.logs.update((paths.join(folder, name), (task, name)) for name in task.spec.logs)
             known.inputs.update((paths.join(folder, each.path), each) for each in task.spec.inputs)
-            known.results.update((paths.join(folder, name), mtime) for name, mtime in task.files)
+            known.results.update((paths.join(folder, name), mtime) for name, mtime in task.made + task.files)
         return known
 
 

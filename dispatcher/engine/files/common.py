@@ -9,19 +9,20 @@ from dataclasses import dataclass, field
 
 from dispatcher.engine.files.download import Downloader, unmatched
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.files.in_place import CLOCK_SKEW
-from dispatcher.engine.files.landing import Landing, Neighbourhood, is_equal
+from dispatcher.engine.files.landing import Landing, Neighbourhood
 from dispatcher.engine.rules import parts, retries, verdicts
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.helpers import log
-from dispatcher.helpers.disk import disk_errors, sync_files
+from dispatcher.helpers.disk import disk_errors, is_equal, sync_files
 from dispatcher.model import Cause, Want
 from dispatcher.record import entries
 from dispatcher.record.entries import Row
 from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Failure
+
+CLOCK_SKEW = 5.0  # Between two nodes.
 
 
 @dataclass
@@ -31,42 +32,51 @@ class _Fetch:
     files: dict[str, int] = field(default_factory=dict)
     there: dict[str, dict[str, None]] = field(default_factory=dict)  # By tree: all that matched, let in or not.
     taken: dict[str, list[str]] = field(default_factory=dict)  # By tree.
+    contested: list[str] = field(default_factory=list)
 
 
 class _CommonLanding(Landing):
     """The newest tree is fetched first, and its copy of a file wins."""
 
     def __init__(
-        self, around: Neighbourhood, tree: str, tasks: list[TaskState], skip: Container[str], precious: Container[str]
+        self,
+        session: Session,
+        around: Neighbourhood,
+        tree: str,
+        tasks: list[TaskState],
+        skip: Container[str],
+        precious: Container[str],
     ) -> None:
-        super().__init__(around, tasks, {tree})
+        """Of those that it is to `skip`, a copy is kept if they are `precious` and differ."""
+        super().__init__(session, around, tasks, {tree})
         self._skip, self._precious = skip, precious
         self.came_before: dict[str, int] = {}
-        self._kept: list[str] = []
+        self.in_several_copies: set[str] = set()
+        self.of_several_jobs: set[str] = set()
 
     def admit(self, path: str, incoming: str, target: str) -> bool:
         mtime = os.stat(incoming).st_mtime_ns
-        is_new = mtime != self._state.common_files.get(path) or not os.path.lexists(target)
-        if self._is_an_input_as_hashed(path, incoming):
+        if self.is_an_input_as_hashed(path, incoming):
             return False
-        if path in self._precious and is_new and os.path.isfile(target) and not is_equal(incoming, target):
-            if path in self._skip:
-                self._around.superseded.keep_copy(path, incoming)
-            self._kept.append(path)
+        differs = (
+            (path in self.received or path in self._precious)
+            and os.path.isfile(target)
+            and not is_equal(incoming, target)
+        )
+        is_new = mtime != self._session.state.common_files.get(path) or not os.path.lexists(target)
         if path in self._skip:
+            if differs and is_new and path in self._precious:
+                self._around.superseded.keep_copy(path, incoming)
             return False
-        if not is_new:  # Its user may have edited it since.
+        if differs and path in self.received:
+            self.in_several_copies.add(path)
+        elif not is_new:  # Its user may have edited it since.
             self.came_before[path] = mtime
             return False
         return super().admit(path, incoming, target)
 
-    def close(self) -> None:
-        super().close()
-        if self._kept:
-            log.warn(
-                f"{log.some(self._kept)} came back from only some of the tasks; "
-                f"if it was to hold other tasks' part too, the earlier copy is in {self._around.superseded}"
-            )
+    def note_several_writers(self, paths: Iterable[str]) -> None:
+        self.of_several_jobs.update(paths)
 
 
 class CommonOutputs:
@@ -77,15 +87,41 @@ class CommonOutputs:
         self._downloader, self._policy = downloader, policy
         self._patterns = session.request.backward_common
         self.lacking: list[str] = []  # The patterns that matched nothing.
+        self.contested: list[str] = []  # Jobs that share no disk have each their own copy of these.
+
+    def make_way(self) -> None:
+        """In place, and only while no task may be adding to them: set aside what given-up work has a part in."""
+        state, request = self._session.state, self._session.request
+        if self._holding.has_copies or not self._patterns or request.options.allow_overlaps or state.live:
+            return
+        goes_on = request.retries_in_its_folder
+        retried = (
+            task for task in state.pending if task.is_listed and not task.has_kept_work and not goes_on(task.spec)
+        )
+        self._clear(*parts.to_clear(state, [*state.old_parts, *retried]))
+
+    def _clear(self, found: set[str], again: dict[TaskState, parts.Repeat]) -> None:
+        """The record comes first: a task whose part has gone must not pass for finished."""
+        if again:
+            self._run_again(again)
+        if found:
+            with disk_errors(self._session.request.work_dir):
+                for path in (each for each in sorted(found) if os.path.isfile(self._session.request.work_dir / each)):
+                    self._downloader.way.superseded.take(path)
+            self._session.record.add(entries.PartsCleared(sorted(found)))
 
     def collect(self) -> bool:
         """Returns False if tasks must first run again."""
         state, record = self._session.state, self._session.record
         if not self._patterns:
             return True
+        waiting = len(state.pending)
+        self.make_way()
+        if len(state.pending) > waiting:
+            return False
         review = parts.review(state, self._holding.has_copies)
         if review.again:
-            self._run_again(review.again)
+            self._clear(set() if self._holding.has_copies else review.in_doubt, review.again)
             return False
         if self._target.folder is None or not (state.common_due or any(map(self._is_due, state.listed))):
             return True
@@ -98,9 +134,14 @@ class CommonOutputs:
         self.lacking = unmatched(self._patterns, there)
         if self.lacking:
             self.lacking = unmatched(self.lacking, dict.fromkeys(self._holding.inputs_not_returned(tasks), 0))
+        if fetch.contested and not self._session.request.options.allow_overlaps:
+            self.contested = fetch.contested
+            return True
+        if fetch.contested:
+            log.warn(f"jobs share no disk here, and several wrote {log.some(fetch.contested)}: the last copy is kept")
         if missing:
             self._charge(missing)
-        record.add(self._entry(tasks, fetch, review))
+        record.add(self._entry(tasks, fetch, review), entries.PartsKept([task.uid for task in missing]))
         return not missing
 
     def _is_due(self, task: TaskState) -> bool:
@@ -154,14 +195,15 @@ class CommonOutputs:
         assert folder
         for tree, of_tree in tasks.items():
             stale = {path for each, path in (*folder.stale_common, *review.stale) if each == tree}
-            precious = review.may_lose_a_part | self._of_unknown_writers(tree, fetch)
+            precious = review.only_seen | self._of_unknown_writers(tree, fetch)
             skip = stale | fetch.files.keys()
-            landing = _CommonLanding(self._downloader.around, tree, of_tree, skip, precious - stale)
+            landing = _CommonLanding(self._session, self._downloader.around, tree, of_tree, skip, precious - stale)
             want = Want(tree, ".", self._patterns, "", True)
             (got,) = self._target.outage.wait_out(lambda: self._downloader.get([want], landing))  # noqa: B023
             taken = {**landing.came_before, **{path: mtime for path, mtime in got.files if path not in skip}}
             fetch.there[tree], fetch.taken[tree] = dict.fromkeys(got.listing), list(taken)
             fetch.files.update(taken)
+            fetch.contested += sorted(landing.in_several_copies & landing.of_several_jobs)
         return fetch
 
     def _of_unknown_writers(self, tree: str, fetch: _Fetch) -> set[str]:
@@ -191,8 +233,8 @@ class CommonOutputs:
             shared.append((sorted(unknown), files))
             shared.append((sorted(ours.keys() - unknown), [path for path in files if path not in reported]))
         for task in state.listed:  # What a task of an earlier run only saw being written is now known not to be its.
-            if task.part and task.uid not in own and not review.may_lose_a_part.isdisjoint(task.part.wrote):
-                own[task.uid] = [path for path in task.part.wrote if path not in review.may_lose_a_part]
+            if task.part and task.uid not in own and not review.only_seen.isdisjoint(task.part.wrote):
+                own[task.uid] = [path for path in task.part.wrote if path not in review.only_seen]
         return entries.CommonCollected(
             files=fetch.files,
             whole=not self.lacking,
@@ -209,21 +251,17 @@ class CommonOutputs:
 
     def _clear_away(self, fetch: _Fetch, review: parts.Review) -> list[str]:
         state = self._session.state
-        movable: dict[str, int] = {}
-        staying: dict[str, int] = {}
+        moved, left, way = list[str](), list[str](), self._downloader.way
         for (_, path), old in review.stale.items():
             new = state.current_version(old.first_uid)
             is_rewritten = new is not None and new.part is not None and path in new.part.wrote
-            if self._holding.has_copies and (path in fetch.files or path not in state.common_files):
-                continue
-            if new and not is_rewritten:
-                mtime = state.common_files.get(path, 0)
-                (movable if new.spec.steps == old.spec.steps else staying)[path] = mtime
-        if unsure := sorted(review.may_be_stale):
-            log.warn(f"{log.some(unsure)} was written while an edited task ran beside others, and is taken for theirs")
-        if mixed := sorted(review.may_hold_an_old_part):
-            log.warn(f"several tasks write {log.some(mixed)} in place, so it may still hold an edited task's old part")
-        return self._downloader.stale_files.clear_away(movable, staying)
+            is_at_home = (self._session.request.work_dir / path).is_file() and not (
+                self._holding.has_copies and path in fetch.files
+            )
+            if new and not is_rewritten and is_at_home and (path in state.common_files or not self._holding.has_copies):
+                (moved if way.take_stale(path) else left).append(path)
+        way.tell_of(moved, left)
+        return moved
 
     def _charge(self, missing: dict[TaskState, str]) -> None:
         failures = {task: Failure(Cause.LOST_OUTPUT, detail=path) for task, path in missing.items()}
@@ -239,13 +277,14 @@ class CommonOutputs:
         rows, judged = [], []
         for task, repeat in again.items():
             uid = f"{repeat.tree}.{task.key}"
-            if repeat.tree == task.tree or uid in state.tasks:
+            if repeat.tree in ("", task.tree) or not self._holding.has_copies or uid in state.tasks:
                 judged.append(retries.starting_over(task))
             else:
                 moving[task.uid] = uid
                 rows.append(Row(uid, task.first_uid, task.key, task.tag_number + 1, task.spec))
         listed = entries.Listed([moving.get(task.uid, task.uid) for task in state.listed])
-        record.add(entries.Judged(self._session.now(), judged), entries.TasksAdded(rows), listed)
+        anew = entries.PartsKept([each.uid for each in judged])
+        record.add(entries.Judged(self._session.now(), judged), anew, entries.TasksAdded(rows), listed)
 
 
 def _most_common(reasons: Iterable[str]) -> list[tuple[str, int]]:

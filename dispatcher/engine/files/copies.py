@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 
 from dispatcher.contexts.leftovers import Held
-
-_SECOND = 10**9
+from dispatcher.helpers.disk import is_same_time
 
 
 def is_copied_to(held: Held, path: str) -> bool:
@@ -15,10 +14,3 @@ def is_copied_to(held: Held, path: str) -> bool:
     except OSError:
         return False
     return status.st_size == held.size and is_same_time(status.st_mtime_ns, held.mtime_ns)
-
-
-def is_same_time(one: int, other: int) -> bool:
-    """Archives keep microseconds. Some disks, and some builds of tar and find, keep only whole seconds."""
-    if one % _SECOND and other % _SECOND:
-        return abs(one - other) < 2000
-    return one // _SECOND == other // _SECOND

@@ -14,16 +14,16 @@ from dispatcher.contexts.transfer import Inbox, Meter, UnreadableError, Unwritab
 from dispatcher.engine.files.copies import is_copied_to
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.landing import Aside, Landing, Neighbourhood
+from dispatcher.engine.files.making_way import FAILURE_FILE, WayMaker
 from dispatcher.engine.files.sending import Sender
-from dispatcher.engine.files.stale import FAILURE_FILE, StaleFiles
 from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.engine.target import Target
 from dispatcher.errors import FileError, TryLaterError
 from dispatcher.helpers import log, paths
-from dispatcher.helpers.disk import disk_errors, make_folders
+from dispatcher.helpers.disk import disk_errors, make_folders, status_of
 from dispatcher.helpers.lookup import Listing
 from dispatcher.model import Cause, JobRef, Want
-from dispatcher.record.entries import Arrived, CheckpointsCollected, Collected, Entry, LogsCollected
+from dispatcher.record.entries import Arrived, CheckpointsCollected, Collected, Entry, Finding, LogsCollected
 from dispatcher.record.last_words import tidied
 from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Failure, Files
@@ -32,6 +32,7 @@ from dispatcher.script.layout import TaskEnd
 
 STDERR_TAIL = 1000
 OBJECTS_AT_ONCE = 64
+_WAS_THERE = "what has that name was there before, and the task did not write to it"
 
 
 class Haul(NamedTuple):
@@ -39,7 +40,6 @@ class Haul(NamedTuple):
 
     entries: Sequence[Entry] = ()
     failures: Sequence[tuple[TaskState, Failure]] = ()  # Tasks whose outputs could not be had.
-    to_repeat: Sequence[tuple[TaskState, str]] = ()  # Tasks that may have read another input, and which.
     received: Sequence[tuple[str, bool]] = ()  # Jobs, and whether their service had their files.
 
 
@@ -54,8 +54,9 @@ class Downloader:
         self._sender = sender
         self._work_dir = session.request.work_dir
         self._news: deque[Entry] = deque()
-        self.around = Neighbourhood(session)
-        self.stale_files = StaleFiles(session, holding, self.around.superseded)
+        self._ledger = holding.books.ledger
+        self.way = WayMaker(session, target, holding)
+        self.around = Neighbourhood(session, self._ledger, self.way.superseded, holding.originals)
 
     def take_news(self) -> list[Entry]:
         """The large files that have arrived ahead of the rest of their download."""
@@ -68,26 +69,57 @@ class Downloader:
         undeclared = self._made_by([task for task in tasks if self._session.request.wants_all_of(task.spec)])
         wants = [self._want(task, undeclared.get(task, ())) for task in tasks]
         home: dict[TaskState, Files] = {}
-        failures = []
+        failures, (findings, new) = [], self._holding.books.audit.of(tasks)
         for task, got in zip(tasks, self._get_some(tasks, wants), strict=False):
             if isinstance(got, Failure):
                 failures.append((task, got))
             elif lacking := self._lacking(task, got.listing):
                 failures.append((task, Failure(Cause.LOST_OUTPUT, detail=lacking)))
+            elif self._holding.has_copies:
+                home[task] = got.files
             else:
-                home[task] = self._holding.made_by(task, got.files)
-        findings = self._holding.after_download(home)
-        home = {task: files for task, files in home.items() if task not in findings.to_repeat}
-        self.stale_files.after_download(home, succeeded=True)
-        new = findings.entries
+                own = self._written_by(task, findings.get(task, Finding()), got.files)
+                if old := self._not_written(task, got.files, own):
+                    failures.append((task, Failure(Cause.MISSING_OUTPUT, detail=f"{old}\n{_WAS_THERE}")))
+                else:
+                    home[task] = own
+        self.way.after_download(home, succeeded=True)
         if home:
             new.append(Collected({task.uid: files for task, files in home.items()}))
-        return Haul(new, failures, list(findings.to_repeat.items()))
+        return Haul(new, failures)
+
+    def _written_by(self, task: TaskState, found: Finding, files: Files) -> Files:
+        """In place: an output counts only if this version wrote it. One that is an input too, it may leave alone."""
+        spec, own = task.spec, dict(task.made + task.rewrote + task.files + found.made + found.rewrote)
+        named = {*spec.logs, *(each.path for each in spec.inputs if each.path in spec.results)}
+        if self._holding.books.scopes.is_alone(task) and task.noticed is not None:
+            return tuple(each for each in files if each[0] in own or each[0] in named)
+        start = self._holding.books.audit.start_of(task)  # No mark covers what a neighbour may write too.
+        found_now = ((each, status_of(f"{self._work_dir}/{spec.folder}/{each[0]}")) for each in files)
+        return tuple(
+            each
+            for each, status in found_now
+            if each[0] in own or each[0] in named or (status and status.st_ctime_ns >= start)
+        )
+
+    def _not_written(self, task: TaskState, files: Files, own: Files) -> str:
+        """A required output that is there only as it was before the task."""
+        if len(own) == len(files) or self._session.request.options.allow_overlaps:
+            return ""
+        inputs = dict.fromkeys((each.path for each in task.spec.inputs), 0)
+        required = task.spec.outputs if task.required is None else task.required
+        has_files = Listing(name for name, mtime in files if mtime)
+        return next((each for each in unmatched(required, inputs | dict(own)) if has_files.select(each)), "")
 
     def _want(self, task: TaskState, undeclared: Sequence[str]) -> Want:
-        declared = _to_fetch(task)
+        declared = self._to_fetch(task)
         logs = tuple(name for name in task.spec.logs if self._holding.has_copies and not paths.covers(declared, name))
         return Want(task.tree, task.spec.folder, (*declared, *undeclared), task.tag, True, logs=logs)
+
+    def _to_fetch(self, task: TaskState) -> tuple[str, ...]:
+        """With the logs too, if a failure's are at home: they would pass for this attempt's."""
+        at_home = {name for each in self._ledger.versions_of(task) for name, _ in each.made + each.files}
+        return (*task.spec.results, *(name for name in task.spec.logs if name in at_home and self._holding.has_copies))
 
     def _made_by(self, tasks: list[TaskState]) -> Mapping[TaskState, Sequence[str]]:
         """For tasks that declare no outputs: what their folders have that is not here. Each file is one task's."""
@@ -131,7 +163,7 @@ class Downloader:
                 self._end_of_stderr(task) if task.spec.errlog in dict(files) and not _has_words(task) else ""
             )
             home[task] = (*files, *self._write_failure_file(task)) if allowed else files
-        self.stale_files.after_download(home, succeeded=False)
+        self.way.after_download(home, succeeded=False)
         saved = self.checkpoints([task for task in tasks if task.checkpoint.is_remote and self._holding.has_copies])
         return Haul([*saved, LogsCollected({task.uid: files for task, files in home.items()}, stderr)])
 
@@ -146,13 +178,15 @@ class Downloader:
         doubtful = [task for task in all_tasks if task.checkpoint.may_be_torn and self._has_one_at_home(task)]
         self._set_aside_checkpoints(doubtful)
         tasks, home = [task for task in all_tasks if task not in doubtful], {}
-        wants = [_checkpoint_of(task) for task in tasks]
+        wants, partial = [_checkpoint_of(task) for task in tasks], list[str]()
         for task, got in zip(tasks, self._get_apart(tasks, wants) if tasks else (), strict=True):
             if isinstance(got, Failure):
                 log.warn(f"the checkpoint of {task.spec.folder} did not come home: {got.detail}")
-            else:
+            elif _is_whole(task, got.listing):
                 home[task.uid] = got.files
-        return [CheckpointsCollected(home, [task.uid for task in doubtful])] if home or doubtful else []
+            else:  # What did come is not sent out again.
+                home[task.uid], partial = got.files, [*partial, task.uid]
+        return [CheckpointsCollected(home, [task.uid for task in doubtful], partial)] if home or doubtful else []
 
     def _has_one_at_home(self, task: TaskState) -> bool:
         return any((self._work_dir / task.spec.folder / name).is_file() for name, _ in task.checkpoint.home)
@@ -197,7 +231,7 @@ class Downloader:
             if path not in inbox.turned_away:
                 files.append((name, inbox.received[path]))
                 if want.folder in self._session.shared_folders:
-                    self.around.results[path].add(inbox.received[path])
+                    self._ledger.note_arrival(path, inbox.received[path])
         return Got(listing, tuple(files))
 
     def _get_some(self, tasks: list[TaskState], wants: list[Want]) -> list[Got | Failure]:
@@ -216,7 +250,9 @@ class Downloader:
     def _get_apart(self, tasks: list[TaskState], wants: list[Want]) -> list[Got | Failure]:
         """Trouble with one task's files, here or there, must not keep the others' from coming home."""
         try:
-            landing = Landing(self.around, tasks, {task.tree for task in tasks}, gently=wants[0].is_checkpoint)
+            landing = Landing(
+                self._session, self.around, tasks, {task.tree for task in tasks}, gently=not wants[0].succeeded
+            )
             return list(self.get(wants, landing, self.log_box(tasks)))
         except (UnreadableError, UnwritableError) as error:
             if len(wants) == 1:
@@ -279,19 +315,20 @@ class Downloader:
 
 
 def _checkpoint_of(task: TaskState) -> Want:
-    return Want(task.tree, task.spec.folder, task.spec.checkpoints, task.tag, False, is_checkpoint=True)
+    spec = task.spec
+    return Want(task.tree, spec.folder, spec.checkpoints + spec.results, task.tag, False, is_checkpoint=True)
+
+
+def _is_whole(task: TaskState, listing: Sequence[str]) -> bool:
+    """Whether this is all of a unit, or else nothing."""
+    files = [name for name in listing if not name.endswith("/")]
+    counted = [name for name in files if paths.covers(task.spec.checkpoints + task.spec.outputs, name)]
+    has_a_checkpoint = any(paths.covers(task.spec.checkpoints, name) for name in files)
+    return not files or (has_a_checkpoint and len(counted) >= task.checkpoint.size)
 
 
 def _has_words(task: TaskState) -> bool:
     return task.failure is not None and task.failure.words is not None
-
-
-def _to_fetch(task: TaskState) -> tuple[str, ...]:
-    """With the logs too, if an earlier attempt's are at home: they would pass for this one's."""
-    if not task.earlier_files:
-        return task.spec.results
-    earlier = dict(task.earlier_files)
-    return (*task.spec.results, *(name for name in task.spec.logs if name in earlier))
 
 
 def unmatched(patterns: Iterable[str], files: dict[str, int]) -> list[str]:

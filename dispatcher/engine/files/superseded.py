@@ -16,13 +16,13 @@ from dispatcher.helpers import paths
 from dispatcher.helpers.disk import files_below, make_folders, reflink, remove_tree, sync_files
 from dispatcher.record.record import Record
 
-FOLDER = "superseded"
-
 
 class Superseded:
     def __init__(self, record: Record, name: str = "") -> None:
         self._work_dir, self._records = record.work_dir, record.folder
-        self._folder = record.folder / FOLDER / (name or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+        self._folder = (
+            record.folder / paths.SUPERSEDED / (name or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+        )
         self._unsynced: list[Path] = []
 
     def __str__(self) -> str:
@@ -97,5 +97,5 @@ class Superseded:
 
 def amount_in(record: Record) -> dict[str, object]:
     """Of all runs of the work dir."""
-    sizes = [each.stat(follow_symlinks=False).st_size for each in files_below(record.folder / FOLDER)]
-    return {"folder": str(record.folder / FOLDER), "files": len(sizes), "size": sum(sizes)}
+    sizes = [each.stat(follow_symlinks=False).st_size for each in files_below(record.folder / paths.SUPERSEDED)]
+    return {"folder": str(record.folder / paths.SUPERSEDED), "files": len(sizes), "size": sum(sizes)}

@@ -6,7 +6,6 @@ import concurrent.futures
 import functools
 import itertools
 import math
-import posixpath
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
@@ -174,7 +173,7 @@ class Transfers:
         uids: list[str] = []
         trees: list[str] = []
         parcels: list[Parcel] = []
-        resuming: dict[TaskState, Parcel] = {}
+        resuming: list[TaskState] = []
         restored = {tree: sorted(names) for tree, names in stock.lacks.items()}
         for tree_id, names in restored.items():
             log.warn(f"the common input {log.some(names)} is gone from the run's folder, and is sent again")
@@ -196,17 +195,16 @@ class Transfers:
                 trees.append(tree.id)
                 parcels.append(Parcel(tree.id, ".", tree.common))
             uids.append(waiting.popleft().uid)
-            own = Parcel(task.tree, task.spec.folder, ()) if task.id in stock.tasks else self._holding.parcel_of(task)
             if task.checkpoint.is_due_out:
-                resuming[task] = own
+                resuming.append(task)
             else:
-                parcels.append(own)
+                parcels.append(self._holding.parcel_of(task))
         work_dir = self._session.request.work_dir
         run, repeated = self._target.run, self.sender.repeated
 
         def send() -> entries.Sent:
-            saved = {task.uid: checkpoints.as_inputs(work_dir, task) for task in resuming}
-            more = [self._holding.with_checkpoint(task, own, saved[task.uid]) for task, own in resuming.items()]
+            saved = {task.uid: checkpoints.as_inputs(work_dir, task, self._holding.has_copies) for task in resuming}
+            more = [self._holding.parcel_of(task, saved[task.uid]) for task in resuming]
             self.sender.send(run, parcels + more, repeated, self._up.meter)
             return entries.Sent(uids, trees, restored, saved, self._target.site)
 
@@ -254,14 +252,13 @@ class Transfers:
             ):
                 self._fetch_after[task.uid] = now + LATE_OUTPUT_PAUSE
                 continue
-            judged.append(retries.after_failure(task, failure, self._policy))
+            is_hopeless = failure.cause is Cause.MISSING_OUTPUT  # It would find the same file again.
+            judged.append(
+                retries.for_good(task, failure) if is_hopeless else retries.after_failure(task, failure, self._policy)
+            )
             if judged[-1].phase is Phase.PENDING:
                 lost.append(paths.join(task.spec.folder, failure.detail))
         if lost:
             log.runs_again(len(lost), f"{log.some(lost, 3)} was lost before it came home")
-        if haul.to_repeat:
-            inputs = sorted({posixpath.normpath(paths.join(task.spec.folder, name)) for task, name in haul.to_repeat})
-            log.runs_again(len(haul.to_repeat), f"{log.some(inputs, 3)} was written to, and may have been read changed")
-            judged += [retries.starting_over(task) for task, _ in haul.to_repeat]
         if judged:
             record.add(entries.Judged(now, judged))

@@ -10,12 +10,13 @@ from dispatcher.engine.backend import Backend
 from dispatcher.engine.backlog import Backlog
 from dispatcher.engine.files.cleaning import Cleaner
 from dispatcher.engine.files.common import CommonOutputs
-from dispatcher.engine.files.holding import holding_for
+from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.transfers import Transfers
 from dispatcher.engine.loop.closer import Closer
 from dispatcher.engine.loop.observer import Observer
 from dispatcher.engine.loop.pools import Pools
 from dispatcher.engine.loop.purges import Purges
+from dispatcher.engine.loop.retrier import Retrier
 from dispatcher.engine.loop.submitter import Submitter
 from dispatcher.engine.outage import Activity
 from dispatcher.engine.policies import policy_for
@@ -32,14 +33,16 @@ class Site:
         self._session = session
         self.target = target = Target(name, machine, session)
         self.policy = policy = policy_for(session.request, name, machine)
-        self.holding = holding = holding_for(session, target)
+        self.holding = holding = Holding(session, target)
         self.backlog = Backlog()
         self.purges = Purges(session, target, self._forget_what_was_sent)
         self.observer = Observer(session, target, self.purges, self.backlog)
         self.closer = Closer(session, target, self.observer, policy)
         self.pools = Pools(session, target)
-        self.submitter = Submitter(session, target, holding, self.backlog, self.observer, policy)
         self.transfers = Transfers(session, target, holding, self.backlog, policy)
+        self.way = way = self.transfers.downloader.way
+        self.retrier = Retrier(session, holding, way, self.backlog)
+        self.submitter = Submitter(session, target, holding, way, self.backlog, self.observer, policy)
         self.common_outputs = CommonOutputs(session, target, holding, self.transfers.downloader, policy)
         self.cleaner = Cleaner(session, target, holding, self.transfers.downloader)
         # Without a pool, tasks beyond a cap would wait for a driver that is about to leave.
@@ -68,6 +71,9 @@ class Site:
         if self.purges.folder_is_missing:
             self.transfers.carry_on()
             return []
+        self.retrier.prepare()
+        if state.pending:
+            self.common_outputs.make_way()
         room: dict[str, int] = {}
         wants_more_jobs = planner.wants_more_jobs(state, self.policy, self._is_cancelling)
         has_work = wants_more_jobs and (backlog.queues or state.pools or backlog.ungrouped(state))

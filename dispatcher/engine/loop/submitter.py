@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from dispatcher.contexts.transfer import Meter, Outbox, StoppedError
 from dispatcher.engine.backlog import Backlog
 from dispatcher.engine.files.holding import Holding
+from dispatcher.engine.files.making_way import WayMaker
 from dispatcher.engine.files.sending import cache_size_of
 from dispatcher.engine.loop.observer import Observer
 from dispatcher.engine.outage import FIRST_PAUSE, Activity
@@ -23,7 +23,7 @@ from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.errors import QueueFullError, RemoteError, TryLaterError, UnknownOutcomeError, UserLimitError
 from dispatcher.helpers import log
-from dispatcher.model import Cause, Launch, Member, Presence, Run, Seat
+from dispatcher.model import Cause, Launch, Presence, Run, Seat
 from dispatcher.record import entries
 from dispatcher.record.entries import Sighting
 from dispatcher.record.rows import JobState
@@ -63,10 +63,17 @@ class _Queue:
 
 class Submitter:
     def __init__(
-        self, session: Session, target: Target, holding: Holding, backlog: Backlog, observer: Observer, policy: Policy
+        self,
+        session: Session,
+        target: Target,
+        holding: Holding,
+        way: WayMaker,
+        backlog: Backlog,
+        observer: Observer,
+        policy: Policy,
     ) -> None:
         self._session, self._target, self._holding = session, target, holding
-        self._backlog, self._observer, self._policy = backlog, observer, policy
+        self._way, self._backlog, self._observer, self._policy = way, backlog, observer, policy
         self._outbox = Outbox(session.request.work_dir, _ListeningMeter(session))
         self._not_before = 0.0
         self._queues: dict[str, _Queue] = defaultdict(_Queue)
@@ -142,24 +149,14 @@ class Submitter:
         return self._with_files(self._launch_of(run, groups))
 
     def _launch_of(self, run: Run, groups: list[Group]) -> Launch:
-        request, state, shared = self._session.request, self._session.state, self._session.shared_folders
+        request, state = self._session.request, self._session.state
         kind, jobs = groups[0].kind, {}
         earlier_in_launch: Counter[str] = Counter()
         for group in groups:
             job_hash = hashes.of_job(task.key for task in group.tasks)
             earlier_in_launch[job_hash] += 1
             number = state.job_numbers[job_hash] + earlier_in_launch[job_hash]
-            jobs[f"{run.id}-{job_hash}-{number}"] = tuple(
-                Member(
-                    task.tag,
-                    self._holding.spec_for_job(task),
-                    task.index,
-                    task.attempts + 1,
-                    task.spec.folder in shared,
-                    pools.length_of(task),
-                )
-                for task in group.tasks
-            )
+            jobs[f"{run.id}-{job_hash}-{number}"] = tuple(map(self._holding.member, group.tasks))
         resources = retries.apply_factors(request.all_resources[kind.profile], kind.raised)
         common = state.trees[kind.tree].common
         launch = Launch(run, kind.tree, jobs, resources, common, request.backward_common, groups[0].label)
@@ -177,7 +174,10 @@ class Submitter:
 
     def submit(self, groups: list[Group]) -> None:
         launch = self._launch_of(self._target.run, groups)
-        self._holding.before_submit(task for group in groups for task in group.tasks)
+        tasks = [task for group in groups for task in group.tasks]
+        self._way.before_submit(tasks)
+        anew = ((task, task.spec, task.index) for task in tasks if task.noticed is None or not task.has_kept_work)
+        self._session.record.add(*self._holding.books.noticer.notice(anew))
         intent = self._intent(launch, groups)
         notes = self._notes_of(launch, intent)
         if self._target.context.live and sum(map(len, notes.values())) > LARGE_NOTES:
@@ -242,13 +242,14 @@ class Submitter:
             raised=kind.raised,
             replicated=machine.replicated(launch.resources),
             jobs={name: [task.uid for task in group.tasks] for name, group in zip(launch.jobs, groups, strict=True)},
-            time_of_day=time.time(),
             common_outputs=launch.backward_common,
             allocation=allocation,
             seat=launch.seat,
             heeds_recalls=not machine.replicated(launch.resources),
             cluster=machine.cluster(),
             outputs_optional=self._session.request.allows_absent_outputs,
+            has_originals=self._holding.has_originals,
+            has_noticed=True,
         )
 
     def _accepted(self, launch: Launch, queue: _Queue, ids: list[str]) -> None:

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from dispatcher.engine.request import Request
 from dispatcher.engine.resume import left_behind
-from dispatcher.engine.resume.overlap import Writers, written
-from dispatcher.helpers import log
+from dispatcher.engine.rules.overlap import Writers
 from dispatcher.helpers.disk import disk_errors
 from dispatcher.model import TaskSpec
 from dispatcher.record import entries, folders, outline
@@ -19,7 +18,7 @@ from dispatcher.record.file_lock import FileLock
 from dispatcher.record.lock import BusyError
 from dispatcher.record.record import Record, paths_in
 from dispatcher.record.rows import TaskState
-from dispatcher.record.values import Ending, Phase
+from dispatcher.record.values import Ending
 
 CHOOSING_PATIENCE = 600
 
@@ -27,8 +26,9 @@ CHOOSING_PATIENCE = 600
 class Kin:
     """Tells the recorded tasks that a submission's tasks have to do with."""
 
-    def __init__(self, specs: Sequence[TaskSpec]) -> None:
-        self.specs = specs
+    def __init__(self, specs: Sequence[TaskSpec], with_undeclared: bool = True) -> None:
+        """See `Writers` for `with_undeclared`."""
+        self.specs, self._with_undeclared = specs, with_undeclared
 
     def has(self, spec: TaskSpec) -> bool:
         return (spec.folder, spec.steps) in self._commands
@@ -56,7 +56,7 @@ class Kin:
 
     @functools.cached_property
     def _writers(self) -> Writers[bool]:
-        return Writers((spec, True) for spec in self.specs)
+        return Writers(((spec, True) for spec in self.specs), self._with_undeclared)
 
 
 class Choice(NamedTuple):
@@ -93,11 +93,15 @@ def related(records: list[Record], kin: Kin) -> list[Record]:
     """The records that have tasks of the submission, the one that it continues first."""
     if len(records) == 1 and kin.is_listed_in(records[0]):
         return records
-    counts = {}
+    counts, strict = {}, Kin(kin.specs, with_undeclared=False)
     for record in records:
         # Its driver may be recording what it has reserved. It ends the reservation last, so that is read first.
-        reserved = sum(kin.includes(spec, is_unfinished=True) for spec in record.driver.reserved())
-        counts[record] = reserved + len(kin.tasks_in(record.catch_up()))
+        reserved = record.driver.reserved()
+        # Commands that declare no outputs may run beside each other in a folder, each with its own driver.
+        among = strict if record.driver.holder() or record.state.name else kin
+        counts[record] = sum(among.includes(spec, is_unfinished=True) for spec in reserved) + len(
+            among.tasks_in(record.catch_up())
+        )
 
     def rank(record: Record) -> tuple[bool, bool, int]:
         ours = [task for task in record.state.tasks.values() if kin.has(task.spec)]
@@ -114,18 +118,7 @@ def _with_earlier_stage(records: list[Record], kin: Kin) -> Record | None:
         is_at_rest = record.state.ending is Ending.COMPLETE and not record.state.live and not record.driver.holder()
         if is_at_rest and any((task.spec.folder, task.spec.outputs) in outputs for task in record.state.listed):
             return record
-    _warn_of_live_tasks_without_outputs(records, kin)
     return None
-
-
-def _warn_of_live_tasks_without_outputs(records: list[Record], kin: Kin) -> None:
-    """Nothing says where those write."""
-    for record in (each for each in records if each.state.live):
-        folders = {spec.folder for spec in kin.specs if not written(spec)}
-        live = (task.spec for task in record.state.tasks.values() if task.phase is Phase.LIVE)
-        rivals = {spec.folder for spec in live if not written(spec)} & folders
-        if rivals and not record.driver.holder():
-            log.warn(f"another command may still be running in {log.some(sorted(rivals))}: see `dispatcher status`")
 
 
 def _blank(records: list[Record], work_dir: Path) -> Record:

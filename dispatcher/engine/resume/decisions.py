@@ -10,22 +10,25 @@ from enum import Enum
 from typing import NamedTuple
 
 from dispatcher.engine.files.holding import Holding
+from dispatcher.engine.files.making_way import unknown_work
 from dispatcher.engine.request import OnChange
 from dispatcher.engine.resume import hashes
-from dispatcher.engine.resume.edits import Changes, Edits
-from dispatcher.engine.resume.intact import Results
-from dispatcher.engine.resume.rivals import Rivals, describe
+from dispatcher.engine.resume.edits import Changes, Edits, own_rewritings
+from dispatcher.engine.resume.finished import Results
+from dispatcher.engine.resume.identity import Rivals, describe, has_work_at_stake
+from dispatcher.engine.resume.products import Products
 from dispatcher.engine.resume.scan import Scan
+from dispatcher.engine.resume.undeclared import Undeclared, how_to_declare
 from dispatcher.engine.rules import parts
 from dispatcher.engine.session import Session
 from dispatcher.helpers import log, paths
-from dispatcher.model import Input, TaskSpec
+from dispatcher.model import TaskSpec
 from dispatcher.record import results
 from dispatcher.record.entries import Row
-from dispatcher.record.record import Record
 from dispatcher.record.rows import Stock, TaskState
 from dispatcher.record.values import Cancel, Ending, Phase
 
+UNCLEAR = "If a task writes to it, name it in backward_files as well, and this is not asked again"
 _UNDER_WAY = (Phase.LIVE, Phase.FINISHED)
 
 
@@ -43,10 +46,11 @@ class Decision(NamedTuple):
     reason: str
     version: TaskSpec | None = None  # The one to add, for a new task or one that is replaced.
     repeats: bool = False  # The task had finished.
-    is_edit: bool = False  # The same command, with changed inputs.
+    advice: str = ""  # With a question.
     replaces: bool = False  # The results of another command.
 
 
+_NO_CHANGES = Changes()
 FINISHED = Decision(Treatment.KEEP, "finished")
 _AS_IT_STANDS = {
     Phase.COLLECTED: FINISHED,
@@ -68,19 +72,23 @@ class _Case:
     old: TaskState
     key: str
     phase: Phase  # The old version's, as it will be on this machine.
+    index: int
     as_new: TaskSpec  # What would replace the old version.
     as_kept: TaskSpec  # How the old version would be described if it stays.
-    edited: Sequence[str] = ()
-    doubtful: Sequence[str] = ()
+    changes: Changes
     change_is_accepted: bool = False
 
     def replace(self, reason: str) -> Decision:
         return Decision(Treatment.RUN, reason, self.as_new, self.old.is_done)
 
+    def accept_inputs(self) -> None:
+        self.as_kept, self.change_is_accepted = self.as_new, True
+
 
 class Circumstances(NamedTuple):
     scan: Scan
-    neighbours: Sequence[Record]  # The work dir's other records.
+    olds: Sequence[TaskState | None]  # The listed tasks' recorded versions.
+    products: Products
     failed_before: set[TaskState]  # The failures that the user has had a chance to see.
     moving: bool  # To another machine.
     stock: Stock
@@ -89,39 +97,57 @@ class Circumstances(NamedTuple):
 class Decider:
     """Besides its decisions, it gathers what has to be recorded about the versions that stay."""
 
-    def __init__(
-        self, session: Session, holding: Holding, circumstances: Circumstances, olds: Sequence[TaskState | None]
-    ) -> None:
-        self.request, self.state, self.holding = session.request, session.state, holding
-        self.scan, neighbours, self.failed_before, self.moving, _ = circumstances
-        self.before, self.stock = session.before, circumstances.stock
+    def __init__(self, session: Session, holding: Holding, circumstances: Circumstances) -> None:
+        self.request, self.state, self.holding, self.before = session.request, session.state, holding, session.before
+        self.scan, olds, products, self.failed_before, self.moving, self.stock = circumstances
+        self.answer, ledger = self.request.options.on_change, holding.books.ledger
         ours = {*olds, *self.state.listed[: session.admitted]}
         self.unlisted = [task for task in self.state.tasks.values() if task not in ours]
         unfinished = [task for task in self.unlisted if task.is_unfinished]
-        elsewhere = [task for each in neighbours for task in each.state.tasks.values() if task.is_unfinished]
-        resuming = not {old.phase for old in olds if old}.isdisjoint(_UNDER_WAY)
-        self.edits = Edits(session, holding, resuming, _busy_since(unfinished + elsewhere))
-        self.results = Results(session, neighbours, ours, holding.has_copies)
-        self.rivals = Rivals(unfinished, elsewhere, self.request.options.on_change)
+        elsewhere = [task for each in ledger.neighbours for task in each.tasks.values() if task.is_unfinished]
+        self._is_resuming = not {old.phase for old in olds if old}.isdisjoint(_UNDER_WAY)
+        self._busy_since = _busy_since(unfinished + elsewhere)
+        self.edits = Edits(session, holding, products, self.scan.common)
+        self.undeclared = Undeclared(session, holding, products)
+        self.results = Results(session, ledger, products, holding.has_copies)
+        self.rivals = Rivals(unfinished, elsewhere, self.request.options)
         settings = self.before.settings
         self.resources_changed = settings is None or self.request.resources.serialize() != settings.resources
         self.is_polling = self.request.options.exit_on_submit and (
             self.before.ending is Ending.LEFT or (settings is not None and settings.polling)
         )
-        self.common_changes: dict[str, Changes] = {}
         self.amended: dict[str | None, list[Row]] = defaultdict(list)
         self.renewed: list[str] = []
         self.uncollected: list[str] = []
         self.parts_due: list[str] = []
+        self.parts_kept: list[str] = []
+        self.to_notice: list[TaskState] = []  # As things are now.
+        self.to_restore: list[int] = []
         self.incomplete: list[str] = []  # The absent outputs of tasks that count as finished.
 
-    def decide(self, spec: TaskSpec, key: str, old: TaskState | None) -> Decision:
-        decision = self._decide_again(spec, key, old) if old else self._decide_new(spec)
+    def decide(self, index: int, spec: TaskSpec, key: str, old: TaskState | None) -> Decision:
+        decision = self._decide_again(index, spec, key, old) if old else self._decide_new(spec)
+        if decision.treatment is Treatment.RUN and not (old and old.job):
+            decision = self._if_it_would_build_on_unknown_work(spec) or decision
         if old and old.cancel and decision.version:  # Its new version is cancelled too.
             decision = decision._replace(treatment=Treatment.FAILED, reason=_CANCELLED[old.cancel].reason)
         if decision.version and (reason := self.rivals.meet(spec, old)):
             decision = decision._replace(treatment=Treatment.ASK, reason=reason)
         return decision
+
+    def is_of_a_completed_run(self, task: TaskState) -> bool:
+        """Completing a few tasks does not complete the run around them, nor a stage the script that goes on."""
+        if not task.completed or self._is_resuming:
+            return False
+        return task.job is None or self._busy_since.get(task.spec.folder, 0) < task.job_created
+
+    def _if_it_would_build_on_unknown_work(self, spec: TaskSpec) -> Decision | None:
+        if self.answer or not (names := unknown_work(spec, self.request, self.holding)):
+            return None
+        advice = "With 'keep' the task goes on with what is there, and 'rerun' sets that aside first"
+        return Decision(
+            Treatment.ASK, f"{log.some(names, 3)} is there already, made by no recorded task", advice=advice
+        )
 
     def _decide_new(self, spec: TaskSpec) -> Decision:
         earlier = self._results_of_unlisted_tasks
@@ -136,37 +162,43 @@ class Decider:
         done = (task.spec for task in self.unlisted if task.phase is Phase.COLLECTED)
         return {(spec.folder, name) for spec in done for name in spec.outputs if _is_one_result(name, spec)}
 
-    def _decide_again(self, spec: TaskSpec, key: str, old: TaskState) -> Decision:
+    def _decide_again(self, index: int, spec: TaskSpec, key: str, old: TaskState) -> Decision:
         """The first rule that speaks, decides."""
-        case = self._case(spec, key, old)
-        return (
+        case = self._case(index, spec, key, old)
+        decision = (
             self._if_inputs_changed(case)
             or self._if_forced(case)
             or self._if_description_changed(case)
             or self._if_result_is_gone(case)
             or self._if_part_is_gone(case)
+            or self._if_noticed_changed(case)
+            or self._if_it_cannot_start_afresh(case)
             or self._keep_old_version(case)
         )
+        return self._afresh(case, decision) if decision.version else decision
 
-    def _case(self, spec: TaskSpec, key: str, old: TaskState) -> _Case:
-        is_left_behind = self.moving and old.phase in _UNDER_WAY
-        case = _Case(old, key, Phase.PENDING if is_left_behind else old.phase, as_new=spec, as_kept=spec)
-        if key != old.key:
-            changes = self.edits.changes(spec.folder, spec.forward, spec.inputs, old.spec.inputs, old)
-            case.edited, case.doubtful = changes.edited + self.common_changes_in(old.tree).edited, changes.doubtful
-            case.as_new = spec._replace(inputs=changes.inputs)
-            case.as_kept = case.as_new if changes.doubtful else spec._replace(inputs=old.spec.inputs)
-        elif old.phase in _UNDER_WAY and self.edits.was_started_here(old):
-            case.as_kept = spec._replace(inputs=old.spec.inputs)  # Their stamps show an edit that has been undone.
-        return case
+    def _case(self, index: int, spec: TaskSpec, key: str, old: TaskState) -> _Case:
+        phase = Phase.PENDING if self.moving and old.phase in _UNDER_WAY else old.phase
+        # The old stamps of a task that has yet to be audited show an edit that has been undone.
+        as_kept = spec._replace(inputs=old.spec.inputs) if key != old.key or old.is_unaudited else spec
+        changes = self.edits.of(old, spec) if key != old.key or old.doubts else _NO_CHANGES
+        return _Case(old, key, phase, index, spec, as_kept, changes)
 
     def _if_inputs_changed(self, case: _Case) -> Decision | None:
-        if case.key == case.old.key:
-            return None
-        if case.edited:
-            is_edit = case.as_new.steps == case.old.spec.steps
-            return case.replace(f"{log.some(list(case.edited), 3)} changed")._replace(is_edit=is_edit)
-        if case.phase is not Phase.COLLECTED and self._cannot_be_sent(case.old, case.as_new.inputs):
+        changes, old = case.changes, case.old
+        if changes.edited and not (self.answer is OnChange.KEEP and self.before.has_asked and old.is_done):
+            return case.replace(f"{log.some(changes.edited, 3)} changed")
+        if changes.unclear and self.answer is not OnChange.KEEP:
+            reason = f"{log.some(changes.unclear, 3)} changed while it ran"
+            return case.replace(reason) if self.answer else Decision(Treatment.ASK, reason, advice=UNCLEAR)
+        if changes.edited or changes.unclear:
+            case.accept_inputs()
+        elif self.request.options.allow_overlaps and case.key != old.key and self.is_of_a_completed_run(old):
+            rewritten = [each.path for each in case.as_new.inputs if each.path in changes.rewritten]
+            rewritten += self.edits.in_tree(old.tree).rewritten
+            if rewritten:
+                return case.replace(f"{log.some(rewritten, 3)} changed")  # Such programs may go round in this way.
+        if case.key != old.key and case.phase is not Phase.COLLECTED and self._cannot_be_sent(old, case.as_new):
             return case.replace("the run has rewritten its inputs")
         return None
 
@@ -176,47 +208,89 @@ class Decider:
 
     def _if_description_changed(self, case: _Case) -> Decision | None:
         """The command, the outputs or the environment. If work is at stake, only the user can say what that means."""
-        old, answer = case.old, self.request.options.on_change
-        is_running = case.phase is Phase.LIVE and not old.is_failing
-        is_part_way = case.phase in (Phase.PENDING, Phase.LIVE) and old.has_checkpoint
-        at_stake = is_running or is_part_way or case.phase in (Phase.COLLECTED, Phase.FINISHED)
-        # A task that failed is usually being mended, so its finished steps count unless the user says otherwise.
-        env_counts = at_stake or (answer is OnChange.RERUN and old.attempts > 0)
-        changed = [f"{name} (as it ran)" for name in case.doubtful[:3]]
-        if case.as_kept.steps != old.spec.steps:
+        old, spec, changed = case.old, case.as_kept, []
+        is_at_stake = has_work_at_stake(old, case.phase)
+        if spec.steps != old.spec.steps:
             changed.append("the command")
-        if case.as_kept.results != old.spec.results:
+        if spec.results != old.spec.results:
             changed.append("the outputs")
-        if env_counts and old.env != self._env_of(case.as_kept):
+        if old.env != self._env_of(spec) and (
+            is_at_stake or old.has_kept_work or (self.answer is OnChange.RERUN and old.attempts)
+        ):
+            is_at_stake = is_at_stake or (old.has_kept_work and not changed)
             changed.append("the environment")
         if not changed:
             return None
         reason = f"{' and '.join(changed)} changed"
-        # Only when asked: in its old folder, what the broken step left could pass for an output.
-        has_kept_something = old.has_checkpoint or _keeps_its_steps(old, case.as_kept)
-        can_go_on = case.phase in (Phase.FAILED, Phase.PENDING) and has_kept_something
-        if answer is OnChange.KEEP and (at_stake or can_go_on):
+        if self.answer is OnChange.KEEP and (is_at_stake or old.has_checkpoint or _keeps_its_steps(old, spec)):
             case.change_is_accepted = True
             return None
-        if answer or not at_stake or self.edits.is_of_a_completed_run(old):
+        if self.answer or not is_at_stake or old.completed:
             return case.replace(reason)
-        if case.as_kept.steps != old.spec.steps:
-            self.rivals.clashes.append(f"{describe(case.as_kept)} would take the place of {describe(old.spec)}")
+        if spec.steps != old.spec.steps:
+            self.rivals.clashes.append(f"{describe(spec)} would take the place of {describe(old.spec)}")
         return Decision(Treatment.ASK, reason)
+
+    def _if_noticed_changed(self, case: _Case) -> Decision | None:
+        old = case.old
+        if old.noticed is None:  # Nothing was noticed when it ran.
+            self.to_notice += [old] if old.job or old.is_done else []
+        elif old.noticed and (old.has_kept_work or has_work_at_stake(old, case.phase)):
+            changed = self.undeclared.changed(old, case.as_kept, case.index)
+            if changed and self.answer is OnChange.KEEP:
+                self.to_notice.append(old)
+            elif changed:
+                names = [path.removeprefix(paths.join(old.spec.folder, "")) for path in changed]
+                reason, advice = (
+                    f"{log.some(names, 3)} (not declared) changed",
+                    f"To be asked no more, {how_to_declare(changed[0])}",
+                )
+                return case.replace(reason) if self.answer else Decision(Treatment.ASK, reason, advice=advice)
+        return None
+
+    def _afresh(self, case: _Case, decision: Decision) -> Decision:
+        """A new version needs its inputs as they were before the old one rewrote them, unless its user says not."""
+        old, rewritten = case.old, case.changes.rewritten
+        goes_on = self.request.retries_in_its_folder(old.spec) and not old.is_done and not old.spec.checkpoints
+        if self.request.options.allow_overlaps or self.answer is OnChange.KEEP or goes_on:
+            return decision
+        originals = [each for each in old.spec.inputs if each.path in rewritten and self.holding.originals.has(each)]
+        undeclared = [] if old.is_done else own_rewritings(old, self.request)
+        if lost := sorted({*rewritten, *undeclared} - {each.path for each in originals}):
+            return _ask_for_originals(lost)
+        if rewritten and old.is_done and not (self.answer or self.request.options.rerun):
+            advice = "With 'keep' it goes on from what it has written, and 'rerun' puts back what was there"
+            return Decision(
+                Treatment.ASK, f"{decision.reason}, and it had rewritten {log.some(rewritten, 3)}", advice=advice
+            )
+        if not originals:
+            return decision
+        self.to_restore.append(case.index)
+        inputs = {each.path: each for each in (*case.as_new.inputs, *originals)}
+        return decision._replace(version=case.as_new._replace(inputs=tuple(inputs[name] for name in sorted(inputs))))
+
+    def _if_it_cannot_start_afresh(self, case: _Case) -> Decision | None:
+        """An attempt has changed a file of its user's, of which there is no copy."""
+        old, goes_on = case.old, self.request.retries_in_its_folder(case.old.spec)
+        if not old.rewrote or old.is_done or case.phase is Phase.LIVE or old.has_kept_work or goes_on:
+            return None
+        restorable = {each.path for each in old.spec.inputs if self.holding.originals.has(each)}
+        if not (lost := [name for name in own_rewritings(old, self.request) if name not in restorable]):
+            return None
+        return case.replace("it goes on") if self.answer is OnChange.KEEP else _ask_for_originals(lost)
 
     def _if_result_is_gone(self, case: _Case) -> Decision | None:
         old = case.old
         if case.phase is not Phase.COLLECTED:
             return None
-        if not old.spec.results and self.edits.is_of_a_completed_run(old):
+        if not old.spec.results and self.is_of_a_completed_run(old):
             return case.replace("it declares no outputs")
         if unwritten := self._never_written(old):
             if not self.request.allows_absent_outputs or not old.files:  # With no file, nothing shows that it ran.
                 return case.replace(f"it never wrote {log.some(unwritten)}")
             self.incomplete += [paths.join(old.spec.folder, name) for name in unwritten]
-        can_be_fetched = self._can_be_fetched(old)
         if reason := self.results.fault_in_own_files(old):
-            if not can_be_fetched:
+            if not self._can_be_fetched(old):
                 return case.replace(reason)
             self.uncollected.append(old.uid)
             case.phase = Phase.FINISHED
@@ -227,7 +301,7 @@ class Decider:
     def _never_written(self, task: TaskState) -> list[str]:
         """The outputs that a task of a completed run was let off, and that are still not there."""
         job = self.state.job_of(task)
-        if not (job and job.outputs_optional and self.edits.is_of_a_completed_run(task)):
+        if not (job and job.outputs_optional and self.is_of_a_completed_run(task)):
             return []
         came = dict(task.files)
         lacking = [each for each in task.spec.outputs if not paths.select(each, came)]
@@ -250,15 +324,27 @@ class Decider:
         is_still_there = self.state.ran_in_this_run(old) and not self.moving
         if self.holding.has_copies and parts.never_came_home(old, is_still_there):
             return case.replace("their part of the common outputs never came home")
+        if (
+            self.answer
+            and (doubtful := self._writers.added_to_twice(old))
+            and not self.request.retries_in_its_folder(old.spec)
+        ):
+            if self.answer is OnChange.RERUN:
+                return case.replace(f"an earlier attempt may have added to {log.some(doubtful, 3)}")
+            self.parts_kept.append(old.uid)
         if reason := self.results.fault_in_part(old):
             if not self._can_be_fetched(old):
                 return case.replace(reason)
             self.parts_due.append(old.uid)
         return None
 
+    @functools.cached_property
+    def _writers(self) -> parts.Writers:
+        return parts.Writers(self.state)
+
     def _can_be_fetched(self, task: TaskState) -> bool:
         is_still_there = self.holding.has_copies and self.state.ran_in_this_run(task) and not self.moving
-        return is_still_there and not self.edits.is_of_a_completed_run(task)
+        return is_still_there and not self.is_of_a_completed_run(task)
 
     def _keep_old_version(self, case: _Case) -> Decision:
         old, spec = case.old, case.as_kept
@@ -271,27 +357,22 @@ class Decider:
                 Treatment.RUN, "the machine has changed, and it is left behind on the old one", repeats=old.is_done
             )
         needs_differ = spec.needs.of_its_job != old.spec.needs.of_its_job
-        mended = self.resources_changed or needs_differ or case.change_is_accepted
+        mended = self.resources_changed or self.moving or needs_differ or case.change_is_accepted
         return self._renew(old, case.phase, mended) or _AS_IT_STANDS[case.phase]
 
     def _env_of(self, spec: TaskSpec) -> str:
         return self.request.envs[spec.needs.profile]
 
-    def common_changes_in(self, tree: str) -> Changes:
-        if tree not in self.common_changes:
-            listed, before = self.request.forward_common, self.state.trees[tree].common
-            self.common_changes[tree] = self.edits.changes(".", listed, self.scan.common, before, None)
-        return self.common_changes[tree]
-
-    def _cannot_be_sent(self, task: TaskState, inputs: tuple[Input, ...]) -> bool:
+    def _cannot_be_sent(self, task: TaskState, now: TaskSpec) -> bool:
         """Whether files that it was hashed with must go out again, and results have taken their place."""
-        if not self.holding.has_copies or (
-            task.id in self.stock.tasks and not self.moving and task.tree not in self.stock.lacks
-        ):
+        is_there = task.id in self.stock.tasks and not self.moving and task.tree not in self.stock.lacks
+        if not self.holding.has_copies or is_there:
             return False
-        now = (*inputs, *self.common_changes_in(task.tree).inputs)
-        then = (*task.spec.inputs, *self.state.trees[task.tree].common)
-        return hashes.content(now) != hashes.content(then)
+        unit = dict(task.checkpoint.home)
+        then = hashes.content(
+            each for each in (*task.spec.inputs, *self.state.trees[task.tree].common) if each.path not in unit
+        )
+        return not set(then) <= set(hashes.content((*now.inputs, *self.scan.common)))
 
     def _renew(self, task: TaskState, phase: Phase, mended: bool) -> Decision | None:
         """A failed task gets its retries back once its failure has been shown, or something was mended."""
@@ -308,6 +389,11 @@ class Decider:
             self.renewed.append(task.uid)
             return _AS_IT_STANDS[Phase.PENDING]
         return None
+
+
+def _ask_for_originals(names: list[str]) -> Decision:
+    advice = "Put it back as it was, or say 'keep' to have the task read it as it is now"
+    return Decision(Treatment.ASK, f"it has rewritten {log.some(names, 3)}, and cannot start afresh", advice=advice)
 
 
 def _is_one_result(name: str, spec: TaskSpec) -> bool:

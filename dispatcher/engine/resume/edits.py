@@ -1,171 +1,159 @@
-"""Telling what an unfinished run wrote itself from what its user edited."""
+"""What has become of a task's declared inputs since they were hashed, and by whose hand. The ledger knows."""
 
 from __future__ import annotations
 
 import functools
-import math
-import os
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from enum import Enum
-from typing import NamedTuple
+import posixpath
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
-from dispatcher.engine.files import in_place
 from dispatcher.engine.files.holding import Holding
+from dispatcher.engine.ledger.audit import CATCH_ALLS
+from dispatcher.engine.ledger.ledger import Kind
+from dispatcher.engine.request import Request
+from dispatcher.engine.resume import hashes
+from dispatcher.engine.resume.products import Products, is_only_swept_in
 from dispatcher.engine.session import Session
 from dispatcher.helpers import paths
+from dispatcher.helpers.disk import status_of
 from dispatcher.helpers.lookup import Listing, Patterns
-from dispatcher.model import Input
+from dispatcher.model import Input, TaskSpec
+from dispatcher.record.entries import Finding
 from dispatcher.record.rows import TaskState
-from dispatcher.record.values import Ending, Phase
+from dispatcher.record.values import GONE, Ending, Files
 
 
-class _Author(Enum):
-    RUN = "the run"
-    USER = "the user"
-    EITHER = "it cannot be told"
+@dataclass(slots=True)
+class Changes:
+    """Names in the task's folder, or for common inputs in the work dir."""
 
-
-class Changes(NamedTuple):
-    edited: list[str]
-    doubtful: list[str]  # Changed in place while the task ran: by the task or by its user.
-    inputs: tuple[Input, ...]  # As they are now, without the files that the run added.
+    edited: list[str] = field(default_factory=list)  # By its user, or by another task.
+    unclear: list[str] = field(default_factory=list)  # While it ran: by the task, or by its user.
+    rewritten: list[str] = field(default_factory=list)  # By the task.
 
 
 class Edits:
-    def __init__(self, session: Session, holding: Holding, resuming: bool, busy_since: Mapping[str, float]) -> None:
-        """`busy_since` has the folders where another submission's task is under way, and since when."""
-        self._request, self._state, self._resuming = session.request, session.state, resuming
-        self._holding, self._busy_since, self._ending = holding, busy_since, session.before.ending
+    def __init__(self, session: Session, holding: Holding, products: Products, common: tuple[Input, ...]) -> None:
+        """`common` are the common inputs as they are now."""
+        self._request, self._state, self._holding = session.request, session.state, holding
+        self._ledger, self._products, self._common = holding.books.ledger, products, common
+        self._common_digest = hashes.of_common(common)
+        self._in_trees: dict[str, Changes] = {}
 
-    def is_of_a_completed_run(self, task: TaskState) -> bool:
-        """Completing a few tasks does not complete the run around them, nor a stage the script that goes on."""
-        if not task.completed or self._resuming:
-            return False
-        return task.job is None or self._busy_since.get(task.spec.folder, 0) < task.job_created
-
-    def was_started_here(self, task: TaskState) -> bool:
-        return not self._holding.has_copies and task.job is not None and not self.is_of_a_completed_run(task)
-
-    @functools.cached_property
-    def _written(self) -> dict[str, int]:
-        """The files that have come home, with the times they had then."""
-        written = dict(self._state.common_files) if self._ending is not Ending.COMPLETE else {}
-        for task in self._state.tasks.values():
-            if not self.is_of_a_completed_run(task):
-                folder = task.spec.folder
-                written.update((paths.join(folder, name), time) for name, time in task.earlier_files + task.files)
-        return written
-
-    def _span(self, task: TaskState) -> tuple[float, float]:
-        return in_place.span_of(task, self._state)
-
-    @functools.cached_property
-    def _arriving(self) -> dict[tuple[str, str], float]:
-        """By folder and pattern, for files that are half way home or written in place: until when."""
-        found: dict[tuple[str, str], float] = defaultdict(float)
-        for task in self._state.tasks.values():
-            if task.fetching or self.was_started_here(task):
-                over = not self._holding.has_copies and task.phase is not Phase.LIVE
-                until = self._span(task)[1] if over else math.inf
-                for pattern in task.spec.writes:
-                    found[task.spec.folder, pattern] = max(until, found[task.spec.folder, pattern])
-        if self._state.common_fetching or (self._state.common_due and not self._holding.has_copies):
-            found.update(((".", pattern), math.inf) for pattern in self._request.backward_common)
+    def of(self, task: TaskState, now: TaskSpec) -> Changes:
+        found, spec = Changes(), task.spec
+        audit = self._holding.books.audit.so_far(task) if task.is_unaudited and now.inputs != spec.inputs else Finding()
+        doubts, rewrote = dict(task.doubts + audit.doubts), dict(task.rewrote + audit.rewrote)
+        for name, time in doubts.items():
+            if time and _is_as_left(self._request, task, name, time):
+                found.unclear.append(name)
+            elif name not in dict(task.made + audit.made):
+                found.edited.append(
+                    posixpath.normpath(paths.join(spec.folder, name)) if name.startswith("../") else name
+                )
+        for name, before, file in _differences(spec.inputs, now.inputs):
+            if name in doubts:
+                continue
+            if name in rewrote and _is_as_left(self._request, task, name, rewrote[name]):
+                found.rewritten.append(name)
+            else:
+                self._judge(found, task, now.forward, name, before, file, now.inputs)
+        common = self._common_changes_for(task)
+        if common.edited or common.unclear or common.rewritten:
+            judged = {posixpath.normpath(paths.join(spec.folder, name)) for name in (*doubts, *found.rewritten)}
+            found.edited += [path for path in common.edited if path not in judged]
+            found.unclear += [path for path in common.unclear if path not in judged]
         return found
 
-    @functools.cached_property
-    def _arriving_patterns(self) -> Patterns:
-        return Patterns(self._arriving)
+    def in_tree(self, tree: str) -> Changes:
+        if tree not in self._in_trees:
+            found = self._in_trees[tree] = Changes()
+            for name, before, file in _differences(self._state.trees[tree].common, self._common):
+                self._judge(found, None, self._request.forward_common, name, before, file, self._common)
+        return self._in_trees[tree]
 
-    def _is_own(self, path: str, mtime: int) -> bool:
-        if self._written.get(path) == mtime:
-            return True
-        return any(mtime / 1e9 <= self._arriving[each] for each in self._arriving_patterns.covering(path))
+    def _common_changes_for(self, task: TaskState) -> Changes:
+        was_accepted = task.new_key and task.new_key.startswith(hashes.of_task(task.spec, self._common_digest))
+        return Changes() if was_accepted else self.in_tree(task.tree)
 
-    def changes(
+    def _judge(
         self,
-        folder: str,
-        listed: Sequence[str],
-        now: tuple[Input, ...],
-        before: tuple[Input, ...],
+        found: Changes,
         task: TaskState | None,
-    ) -> Changes:
-        old = {each.path: each for each in before}
-        ran_here = task if task and self.was_started_here(task) else None
-        edited, doubtful, inputs = [], [], []
-        for file in now:
-            previous = old.pop(file.path, None)
-            if previous and (previous.digest, previous.executable) == (file.digest, file.executable):
-                inputs.append(file)
-                continue
-            author = self._author(folder, file, previous is None, ran_here)
-            if author is _Author.USER:
-                edited.append(file.path)
-            elif author is _Author.EITHER:
-                doubtful.append(file.path)
-            if previous or author is not _Author.RUN:
-                inputs.append(file)
-        excused = _absent(listed, now, old).union(task.used_up if task else ()) if self._request.allows_absent else ()
-        for path in old:
-            if path in excused:
-                continue  # Without the input it would run again, and perhaps spoil its result.
-            author = self._remover(folder, path, ran_here)
-            if author is _Author.USER:
-                edited.append(path)
-            elif author is _Author.EITHER:
-                doubtful.append(path)
-        return Changes(edited, doubtful, tuple(inputs))
+        listed: Sequence[str],
+        name: str,
+        before: Input | None,
+        file: Input | None,
+        all_now: tuple[Input, ...],
+    ) -> None:
+        """For an input that is new, gone or different. With no `task`, it is a common one."""
+        path = paths.join(task.spec.folder, name) if task else name
+        what = self._ledger.classify(path, task)
+        is_by_ours = what.kind is Kind.OTHERS and self._products.is_ours(what.writer)
+        if file is None:
+            was_used_up = what.kind is Kind.ABSENT and (what.writing is not None or self._to_be_made.covers(path))
+            if not (
+                was_used_up
+                or paths.is_cache(name)
+                or (self._request.allows_absent and _leaves_no_match(listed, all_now, name))
+            ):
+                found.edited.append(name)
+        elif before and (what.is_own or self._products.is_a_common_output(path, what) or (is_by_ours and not task)):
+            found.rewritten.append(name)
+        elif what.kind is Kind.OTHERS and ((not before and is_only_swept_in(listed, name)) or self._is_tolerated(task)):
+            return
+        elif (
+            not before
+            and (task is None or not self._holding.books.scopes.is_alone(task))
+            and self._products.may_be_a_jobs(path)
+        ):
+            is_beside_inputs = (
+                any(each.path == f"{paths.parent(name)}/" for each in self._hashed(task)) or "/" not in name
+            )
+            found.unclear += [name] if is_beside_inputs and not is_only_swept_in(listed, name) else []
+        else:
+            found.edited.append(name)
 
-    def _remover(self, folder: str, name: str, ran_here: TaskState | None) -> _Author:
-        """Who has taken an input away. A task that works in place may use its inputs up."""
-        path = paths.join(folder, name)
-        if ran_here is None or os.path.lexists(self._request.work_dir / path):
-            return _Author.USER
-        if ran_here.phase is Phase.COLLECTED and name not in ran_here.used_up:
-            return _Author.USER
-        if ran_here.phase is Phase.FINISHED and folder not in self._shared_folders:
-            _, end = self._span(ran_here)
-            if in_place.was_removed_later(self._request.work_dir, path, end):
-                return _Author.EITHER
-        return _Author.RUN
+    def _hashed(self, task: TaskState | None) -> Iterable[Input]:
+        return task.spec.inputs if task else (each for tree in self._state.trees.values() for each in tree.common)
+
+    def _is_tolerated(self, task: TaskState | None) -> bool:
+        """A program written for dpdispatcher may have a later stage rewrite an earlier one's inputs."""
+        is_part_way = self._state.ending is not Ending.COMPLETE or (task is not None and not task.completed)
+        return self._request.options.allow_overlaps and is_part_way
 
     @functools.cached_property
-    def _shared_folders(self) -> set[str]:
-        return paths.shared_folders(task.spec.folder for task in self._state.tasks.values())
-
-    def _author(self, folder: str, file: Input, is_new: bool, ran_here: TaskState | None) -> _Author:
-        """Who has written an input since it was hashed."""
-        path = paths.join(folder, file.path)
-        mtime = self._mtime(path)
-        if ran_here and not is_new and in_place.only_a_wildcard_covers(ran_here, file.path):
-            start, end = self._span(ran_here)
-            return _Author.EITHER if start <= mtime / 1e9 <= end or ran_here.attempts > 1 else _Author.USER
-        if self._is_own(path, mtime):
-            return _Author.RUN
-        if ran_here is None:
-            return _Author.USER
-        start, end = self._span(ran_here)
-        meanwhile = not mtime or start <= mtime / 1e9 <= end
-        # In place, a task's scratch files turn up in the folders and patterns that it lists as inputs.
-        if is_new and (meanwhile or ran_here.attempts > 1) and _covers(ran_here, file):
-            return _Author.RUN
-        return _Author.EITHER if meanwhile and ran_here.is_done else _Author.USER
-
-    def _mtime(self, path: str) -> int:
-        try:
-            return 0 if path.endswith("/") else os.stat(f"{self._request.work_dir}/{path}").st_mtime_ns
-        except OSError:
-            return 0
+    def _to_be_made(self) -> Patterns:
+        """In place, an old result is set aside when its task starts again."""
+        unfinished = (task.spec for task in self._state.listed if task.job and task.is_unfinished)
+        return Patterns((spec.folder, each) for spec in unfinished for each in spec.results if each not in CATCH_ALLS)
 
 
-def _covers(task: TaskState, file: Input) -> bool:
-    """Whether the task's inputs, as it listed them when it started, would have taken this file in."""
-    return any(paths.select(pattern, [file.path]) for pattern in task.spec.forward)
+def own_rewritings(task: TaskState, request: Request) -> list[str]:
+    """The user's files that an attempt has changed, or may have, and that are still as it left them."""
+    changed: Files = (*task.rewrote, *(each for each in task.doubts if each[1]))
+    return [name for name, time in changed if not paths.is_cache(name) and _is_as_left(request, task, name, time)]
 
 
-def _absent(listed: Sequence[str], now: tuple[Input, ...], gone: Iterable[str]) -> set[str]:
-    """Those of the inputs that have gone which have left an entry of the list without any match."""
+def _is_as_left(request: Request, task: TaskState, name: str, time: int) -> bool:
+    status = status_of(f"{request.work_dir}/{task.spec.folder}/{name}")
+    return (status.st_mtime_ns if status else GONE) == time
+
+
+def _differences(before: tuple[Input, ...], now: tuple[Input, ...]) -> list[tuple[str, Input | None, Input | None]]:
+    """A folder that has come or gone is one only if it is empty."""
+    if before == now:
+        return []
+    old, new = {each.path: each for each in before}, {each.path: each for each in now}
+    names = [
+        name
+        for name in sorted(old | new)
+        if name not in old or name not in new or hashes.content([old[name]]) != hashes.content([new[name]])
+    ]
+    filled = {f"{paths.parent(name.rstrip('/'))}/" for name in names}
+    return [(name, old.get(name), new.get(name)) for name in names if name not in filled]
+
+
+def _leaves_no_match(listed: Sequence[str], now: tuple[Input, ...], gone: str) -> bool:
     there = Listing(file.path for file in now)
-    unmatched = Patterns((".", entry) for entry in listed if not there.select(entry))
-    return set(filter(unmatched.covers, gone))
+    return any(paths.covers([entry], gone) and not there.select(entry) for entry in listed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +14,11 @@ from dispatcher.model import Run
 from dispatcher.record import entries, journal
 from dispatcher.record.entries import Entry, Row
 from dispatcher.record.record import Record, decode
+from dispatcher.record.rows import TaskState
 from dispatcher.record.state import State
 from dispatcher.script import layout
+
+_LONG = 1000  # Each launch would have a copy of such a list of noticed files.
 
 
 class Intent(NamedTuple):
@@ -24,6 +28,7 @@ class Intent(NamedTuple):
     tree: entries.TreeAdded
     rows: list[Row]
     launch: entries.Intended
+    noticed: list[entries.Noticed]
 
 
 def file_of(state: State, launch: entries.Intended, with_tree: bool = True) -> dict[str, bytes]:
@@ -31,7 +36,21 @@ def file_of(state: State, launch: entries.Intended, with_tree: bool = True) -> d
     tree = state.trees[tasks[0].tree]
     lines: list[Entry] = [entries.TreeAdded(tree.id, tree.common)] if with_tree else []
     added = map(entries.TasksAdded, Row.batches(map(Row.of, tasks)))
-    return {layout.intent(launch.launch): _encode(state, launch.time, itertools.chain(lines, added, [launch]))}
+    return {
+        layout.intent(launch.launch): _encode(
+            state, launch.time, itertools.chain(lines, added, noticed_for(tasks, state, _LONG), [launch])
+        )
+    }
+
+
+def noticed_for(tasks: Iterable[TaskState], state: State, longest: float = math.inf) -> list[Entry]:
+    """What another record needs in order to know of the same."""
+    keys = {
+        task.uid: tuple(key for key in task.noticed if len(state.notices[key]) <= longest)
+        for task in tasks
+        if task.noticed
+    }
+    return [entries.Noticed({key: state.notices[key] for each in keys.values() for key in each}, keys)] if keys else []
 
 
 def file_of_tree(state: State, tree: str) -> dict[str, bytes]:
@@ -60,7 +79,9 @@ def read(target: Target, run: Run, known: Container[str] = ()) -> list[Intent]:
             # One that is cut short was never submitted.
             case [entries.Created() as created, entries.TreeAdded() as tree, *added, entries.Intended() as launch]:
                 rows = [row for line in added if isinstance(line, entries.TasksAdded) for row in line.rows]
-                found.append(Intent(created, tree, rows, launch))
+                found.append(
+                    Intent(created, tree, rows, launch, [line for line in added if isinstance(line, entries.Noticed)])
+                )
     return sorted(found, key=lambda intent: intent.launch.time)
 
 
@@ -74,7 +95,7 @@ def _read_files(target: Target, run: Run, names: list[str]) -> Iterator[list[Ent
 def merge(record: Record, intents: Iterable[Intent]) -> None:
     state = record.state
     latest = {task.uid: task for task in state.versions}
-    for _, tree, rows, launch in intents:
+    for _, tree, rows, launch, noticed in intents:
         if any(name in state.jobs for name in launch.jobs):
             continue  # It broke off before its submit, and a later launch has taken some of its names.
         if any(latest[row.uid].job_created > launch.time for row in rows if row.uid in latest):
@@ -84,4 +105,4 @@ def merge(record: Record, intents: Iterable[Intent]) -> None:
         new = [row for row in rows if row.uid not in state.tasks]
         known = [row for row in rows if row.uid in state.tasks]
         started_over = [row for row in known if row.tag_number > state.tasks[row.uid].tag_number]
-        record.add(tree, entries.TasksAdded(new), entries.TasksAmended(started_over), launch)
+        record.add(tree, entries.TasksAdded(new), entries.TasksAmended(started_over), *noticed, launch)

@@ -32,13 +32,10 @@ class Links:
             except MissingFileError as error:
                 raise MissingFileError(f"task {index}: {error}") from None
 
-    def aliases(self, folders: Sequence[str]) -> list[str]:
+    def aliases(self, folders: Sequence[str]) -> dict[str, str]:
         first: dict[str, str] = {}
-        found = []
-        for folder in dict.fromkeys(folders) if self._has_any else ():
-            if (other := first.setdefault(self._follow(folder), folder)) != folder:
-                found.append(f"{other} and {folder}")
-        return found
+        distinct = dict.fromkeys(folders) if self._has_any else ()
+        return {each: other for each in distinct if (other := first.setdefault(self._follow(each), each)) != each}
 
     def linked(self, folders: Sequence[str]) -> list[str]:
         distinct = dict.fromkeys(folders) if self._has_any else ()

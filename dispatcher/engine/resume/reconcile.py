@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.resume import hashes, matching
+from dispatcher.engine.resume import hashes
 from dispatcher.engine.resume.decisions import Circumstances, Decider, Decision, Treatment
 from dispatcher.engine.session import Session
 from dispatcher.errors import ChangeError
 from dispatcher.helpers import log, paths
-from dispatcher.model import Input, TaskSpec
+from dispatcher.model import TaskSpec
 from dispatcher.record import entries
 from dispatcher.record.entries import Entry, Row
-from dispatcher.record.rows import Tree
+from dispatcher.record.rows import TaskState, Tree
 from dispatcher.record.values import Ending
 
-MOST_CLASHES = 5
+MOST_NAMED = 5
+ANSWERS = (
+    "If the earlier work still holds, run it again with on_change='keep'; "
+    "to give it up, with on_change='rerun' (--on-change, or DISPATCHER_ON_CHANGE)"
+)
 
 
 @dataclass
@@ -28,6 +33,8 @@ class Reconciliation:
     decisions: list[Decision] = field(default_factory=list)  # One for each task, in order.
     entries: list[Entry] = field(default_factory=list)
     clashes: list[str] = field(default_factory=list)  # Each names a new task and an unfinished one in its way.
+    to_notice: list[TaskState] = field(default_factory=list)
+    to_restore: list[int] = field(default_factory=list)  # The positions of the tasks whose inputs are to be put back.
     forced: bool = False
     moving: bool = False  # To another machine.
     is_earlier_stage: bool = False  # It completed before, and the record has gone on to other tasks.
@@ -37,26 +44,26 @@ class Reconciliation:
         return Counter(decision.treatment for decision in self.decisions)
 
     def require_answers(self, specs: Sequence[TaskSpec]) -> None:
-        if not self.counts[Treatment.ASK] and not self.clashes:
-            return
-        asked: dict[str, list[str]] = defaultdict(list)
-        for spec, decision in zip(specs, self.decisions, strict=True):
-            if decision.treatment is Treatment.ASK and decision.version is None:
-                asked[decision.reason].append(spec.name or spec.folder)
-        if not asked and not self.clashes:
-            return
-        lines = [
-            f"{reason} for {log.count(len(names), 'finished or running task')} ({log.some(names, 3)})"
-            for reason, names in asked.items()
-        ]
-        lines += self.clashes[:MOST_CLASHES]
-        if len(self.clashes) > MOST_CLASHES:
-            lines.append(f"and {len(self.clashes) - MOST_CLASHES:,} more like these")
-        lines.append(
-            "Nothing was touched. If the earlier work still holds, run it again with on_change='keep'; "
-            "to give it up, with on_change='rerun' (--on-change, or DISPATCHER_ON_CHANGE)"
+        asked = (
+            (spec, each) for spec, each in zip(specs, self.decisions, strict=True) if each.treatment is Treatment.ASK
         )
-        raise ChangeError("\n".join(lines))
+        lines = questions((spec, each.reason, each.advice) for spec, each in asked if each.version is None)
+        lines += self.clashes[:MOST_NAMED]
+        if len(self.clashes) > MOST_NAMED:
+            lines.append(f"and {len(self.clashes) - MOST_NAMED:,} more like these")
+        if lines:
+            raise ChangeError("\n".join([*lines, f"Nothing was touched. {ANSWERS}"]))
+
+
+def questions(asked: Iterable[tuple[TaskSpec, str, str]]) -> list[str]:
+    """Each task comes with a reason, and perhaps advice."""
+    names, advice = defaultdict(list), dict[str, None]()
+    for spec, reason, words in asked:
+        names[reason].append(spec.name or spec.folder)
+        advice[words] = None
+    lines = [f"{reason}, for {log.count(len(each), 'task')} ({log.some(each, 3)})" for reason, each in names.items()]
+    more = [f"and {len(lines) - MOST_NAMED:,} more like these"] if len(lines) > MOST_NAMED else []
+    return [*lines[:MOST_NAMED], *more, *[f"{words}." for words in advice if words][:MOST_NAMED]]
 
 
 def reconcile(session: Session, holding: Holding, circumstances: Circumstances) -> Reconciliation:
@@ -69,33 +76,34 @@ class _Reconciler:
         self.scan, self.moving = circumstances.scan, circumstances.moving
         self.specs, self.start = self.scan.specs, session.admitted
         self.admitted = dict.fromkeys(self.state.listed[: self.start])
-        self.keys = self._keys_of(self.specs, self.scan.common)
-        recorded = [task for task in self.state.tasks.values() if task not in self.admitted]
-        self.olds = matching.match(self.specs, self.keys, recorded)
-        self.decider = Decider(session, holding, circumstances, self.olds)
-
-    def _keys_of(self, specs: Iterable[TaskSpec], common: tuple[Input, ...]) -> list[str]:
-        return hashes.keys_of(specs, common, earlier=(task.key for task in self.admitted))
+        self.keys = hashes.keys_of(self.specs, self.scan.common, earlier=(task.key for task in self.admitted))
+        self.olds, self.products, self.has_copies = circumstances.olds, circumstances.products, holding.has_copies
+        self.decider = Decider(session, holding, circumstances)
 
     def run(self) -> Reconciliation:
         decider = self.decider
         result = Reconciliation(forced=self.request.options.rerun, moving=self.moving, clashes=decider.rivals.clashes)
-        result.decisions = list(map(decider.decide, self.specs, self.keys, self.olds))
+        result.decisions = list(map(decider.decide, itertools.count(self.start), self.specs, self.keys, self.olds))
         fresh = {index: each.version for index, each in enumerate(result.decisions) if each.version}
+        result.to_restore = decider.to_restore
+        if decider.to_restore:
+            specs = (fresh.get(index, spec) for index, spec in enumerate(self.specs))
+            self.keys = hashes.keys_of(specs, self.scan.common, earlier=(task.key for task in self.admitted))
         self._check_inputs(fresh)
         if decider.incomplete:
             log.warn(f"{log.some(decider.incomplete)} was never written; DISPATCHER_RERUN=1 runs finished tasks again")
-        result.entries = self._entries(fresh, result.decisions)
+        result.entries, result.to_notice = self._entries(fresh), decider.to_notice
         result.is_earlier_stage = self._is_earlier_stage(result.decisions)
         return result
 
-    def _entries(self, fresh: dict[int, TaskSpec], decisions: list[Decision]) -> list[Entry]:
-        decider, found = self.decider, list[Entry]()
+    def _entries(self, fresh: dict[int, TaskSpec]) -> list[Entry]:
+        decider = self.decider
+        found = [*self.products.entries(), *decider.undeclared.entries()]
         if decider.rivals.given_up:
             found.append(entries.Dropped([task.uid for task in decider.rivals.given_up]))
         uids = [old.uid if old else "" for old in self.olds]
         if fresh:
-            found += self._add(fresh, uids, decisions)
+            found += self._add(fresh, uids)
         for env, rows in decider.amended.items():
             found += [entries.TasksAmended(batch, env=env) for batch in Row.batches(rows)]
         if uids != [task.uid for task in self.state.listed[self.start :]]:
@@ -106,12 +114,19 @@ class _Reconciler:
             found.append(entries.Uncollected(decider.uncollected))
         if decider.parts_due:
             found.append(entries.PartsDue(decider.parts_due))
+        if decider.parts_kept:
+            found.append(entries.PartsKept(decider.parts_kept))
         return found
 
     def _check_inputs(self, fresh: dict[int, TaskSpec]) -> None:
         if not self.request.allows_absent:
-            goes_on = ((index, self.olds[index]) for index in self.scan.missing if index not in fresh)
-            self.scan.require(index for index, old in goes_on if old and self.decider.edits.was_started_here(old))
+            # In place, a task that has started may have used an input up.
+            restored = {index - self.start for index in self.decider.to_restore}
+            self.scan.require(
+                index
+                for index in self.scan.missing
+                if (index not in fresh or index in restored) and not self.has_copies
+            )
         elif fresh or not self.decider.is_polling:
             for line in self.scan.absent(fresh if self.decider.is_polling else self.scan.missing):
                 log.warn(line)
@@ -122,18 +137,15 @@ class _Reconciler:
             or self.state.ending is Ending.COMPLETE
             or self.decider.parts_due
             or self.decider.amended.keys() - {None}
+            or (self.decider.to_notice and self.decider.answer)
         ):
             return False
         is_behind = all(old and old.completed and not old.is_listed for old in self.olds)
         return is_behind and all(decision.treatment is Treatment.KEEP for decision in decisions)
 
-    def _add(self, fresh: dict[int, TaskSpec], uids: list[str], decisions: list[Decision]) -> list[Entry]:
+    def _add(self, fresh: dict[int, TaskSpec], uids: list[str]) -> list[Entry]:
         """The entries for new tasks and versions, whose uids it fills in."""
-        specs, keys, added = self.specs, self.keys, list[Entry]()
-        latest = next(reversed(self.state.trees.values()), None)
-        common = self.decider.common_changes_in(latest.id).inputs if latest else self.scan.common
-        if common != self.scan.common or any(spec != specs[index] for index, spec in fresh.items()):
-            keys = self._keys_of((fresh.get(index, spec) for index, spec in enumerate(specs)), common)
+        latest, common, added = next(reversed(self.state.trees.values()), None), self.scan.common, list[Entry]()
         if latest and hashes.content(latest.common) == hashes.content(common) and self._fit(latest, fresh):
             tree = latest.id
         else:
@@ -141,26 +153,9 @@ class _Reconciler:
             added.append(entries.TreeAdded(tree, common))
         rows = []
         for index, spec in fresh.items():
-            uids[index], old = f"{tree}.{keys[index]}", self.olds[index]
-            rows.append(Row(uids[index], old.first_uid if old else "", keys[index], 0, spec))
-        self._warn_of_inherited_checkpoints(fresh, decisions)
-        edited = {uids[index] for index in fresh if decisions[index].is_edit}
-        for batch in Row.batches(rows):
-            added.append(entries.TasksAdded(batch, [row.uid for row in batch if row.uid in edited]))
-        return added
-
-    def _warn_of_inherited_checkpoints(self, fresh: dict[int, TaskSpec], decisions: list[Decision]) -> None:
-        found = []
-        for index, spec in fresh.items():
-            old = self.olds[index]
-            if old and old.job and old.spec.checkpoints and (decisions[index].is_edit or decisions[index].repeats):
-                changed = set(hashes.content(spec.inputs)) - set(hashes.content(old.spec.inputs))
-                names = (name for name, _, _ in changed if paths.covers(old.spec.checkpoints, name))
-                found += [paths.join(spec.folder, name) for name in names]
-        if found:
-            log.warn(
-                f"the input {log.some(sorted(found))} may be an earlier version's checkpoint, and is used as it is"
-            )
+            uids[index], old = f"{tree}.{self.keys[index]}", self.olds[index]
+            rows.append(Row(uids[index], old.first_uid if old else "", self.keys[index], 0, spec))
+        return [*added, *map(entries.TasksAdded, Row.batches(rows))]
 
     def _fit(self, tree: Tree, fresh: dict[int, TaskSpec]) -> bool:
         """Only a pure addition, in folders of its own, may join a tree: it must meet no other task's files."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,9 +13,11 @@ from pathlib import Path
 from dispatcher.engine.resume import intents
 from dispatcher.engine.resume.choose_record import Kin
 from dispatcher.engine.rules import parts
+from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target, run_prefix
 from dispatcher.errors import RecordError
 from dispatcher.helpers import log
+from dispatcher.model import Presence
 from dispatcher.record import entries, outline
 from dispatcher.record.entries import Row
 from dispatcher.record.record import Record, paths_in
@@ -21,6 +25,8 @@ from dispatcher.record.rows import Part, TaskState
 from dispatcher.record.state import State
 from dispatcher.record.values import Home, Phase
 from dispatcher.script import layout
+
+FORGOTTEN_JOBS_PATIENCE = 90
 
 
 def check_home(record: Record) -> None:
@@ -104,6 +110,24 @@ def adopt_orphan(record: Record, target: Target, kin: Kin) -> bool:
     return True
 
 
+def wait_for_forgotten_jobs(session: Session, target: Target) -> None:
+    """In place, the run's folder goes with a deleted record. Its jobs stop when they see that their claims are gone."""
+    prefix, deadline = run_prefix(session.state.home), session.now() + FORGOTTEN_JOBS_PATIENCE
+    known = {run for other in outline.all_in(session.record.work_dir) for run in other.runs}
+    for look in itertools.count():
+        running = (job for job in target.outage.wait_out(target.machine.list_jobs) if job.presence is Presence.RUNNING)
+        found = ((job.id, re.search(rf"{prefix}[0-9a-f]{{8}}(?=-)", job.name)) for job in running)
+        if not (ids := [job_id for job_id, run in found if run and run[0] not in known]):
+            return
+        if session.now() > deadline:
+            raise RecordError(
+                f"jobs {log.some(ids, 20)} of a deleted record are still at work in this folder: cancel them"
+            )
+        if not look:
+            log.warn(f"the record of jobs {log.some(ids, 20)} has been deleted; waiting for them to stop")
+        session.pause(1 + look / 4)
+
+
 def absorb(record: Record, other: Record, kin: Kin) -> None:
     """Take over from another record the tasks that a submission now lists together with ours."""
     check_home(other)
@@ -144,7 +168,9 @@ def _inherit(record: Record, tasks: list[TaskState], source: State) -> None:
         entries.Inherited(
             [task.uid for task in tasks], first.env, first.completed, part.files, source.shared_parts[part.maybe]
         ),
+        entries.Audited({task.uid: entries.Finding(task.made, task.rewrote, task.doubts) for task in tasks}),
         entries.Collected({task.uid: task.files for task in tasks}),
+        *intents.noticed_for(tasks, source),
     ]
     if announced := [task.uid for task in tasks if not task.is_unannounced]:
         lines.append(entries.Announced(announced))

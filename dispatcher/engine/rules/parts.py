@@ -7,13 +7,16 @@ a task wrote itself. Where it matters and cannot be told whose a file is, the ta
 from __future__ import annotations
 
 import bisect
+import functools
 import math
+import posixpath
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dispatcher.helpers import paths
+from dispatcher.helpers.mentions import mentions_in
 from dispatcher.record.rows import Part, TaskState
 from dispatcher.record.state import State
 
@@ -29,9 +32,90 @@ class Repeat(NamedTuple):
 class Review:
     again: dict[TaskState, Repeat] = field(default_factory=dict)
     stale: dict[tuple[str, str], TaskState] = field(default_factory=dict)  # The old version, by tree and path.
-    may_be_stale: set[str] = field(default_factory=set)
-    may_hold_an_old_part: set[str] = field(default_factory=set)
-    may_lose_a_part: set[str] = field(default_factory=set)  # The older copy of these is to be kept.
+    in_doubt: set[str] = field(default_factory=set)  # They may be stale, which those that run again will show.
+    only_seen: set[str] = field(
+        default_factory=set
+    )  # Some tasks reported these, and a neighbour has written them again.
+
+
+class Writers:
+    """Of each common output: the current versions that may have written it."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def of(self, path: str) -> list[TaskState]:
+        return self.by_path.get(path, [])
+
+    @functools.cached_property
+    def by_path(self) -> dict[str, list[TaskState]]:
+        return _by_path(self._state.tasks.values())
+
+    def is_shared(self, path: str) -> bool:
+        """Whether several tasks add to it. One that was written once has one author, however many saw that."""
+        if path not in self._shared:
+            tasks = [*self.of(path), *self._old_by_path.get(path, ())]
+            times = {task.first_uid: _part(task).wrote[path] for task in tasks}
+            self._shared[path] = len(times) > 1 and (
+                len(set(times.values())) > 1 or any(_appends_to(task, path) for task in tasks)
+            )
+        return self._shared[path]
+
+    def added_to_twice(self, task: TaskState) -> list[str]:
+        """The files that hold what its last attempt wrote, and may hold what one before it did."""
+        part = task.part
+        if part is None or not part.tried or task.spec.checkpoints:
+            return []
+        both = sorted(set(part.tried).intersection(part.expected or ()))
+        has_no_other = all(map(self.is_shared, part.expected or ())) and not any(
+            map(functools.partial(_names, task), part.expected or ())
+        )
+        return [path for path in both if _appends_to(task, path) or has_no_other]
+
+    @functools.cached_property
+    def _old_by_path(self) -> dict[str, list[TaskState]]:
+        return _by_path(self._state.old_parts)
+
+    @functools.cached_property
+    def _shared(self) -> dict[str, bool]:
+        return {}
+
+
+def _by_path(tasks: Iterable[TaskState]) -> dict[str, list[TaskState]]:
+    found = defaultdict(list)
+    for task in tasks:
+        for path in task.part.wrote if task.part else ():
+            found[path].append(task)
+    return dict(found)
+
+
+def _appends_to(task: TaskState, path: str) -> bool:
+    return _is_among(mentions_in(task.spec.steps).appended, path)
+
+
+def _names(task: TaskState, path: str) -> bool:
+    return _is_among(mentions_in(task.spec.steps).written, path)
+
+
+def _is_among(words: Iterable[str], path: str) -> bool:
+    return any(posixpath.basename(word) == posixpath.basename(path) for word in words)
+
+
+def to_clear(state: State, afresh: Iterable[TaskState]) -> tuple[set[str], dict[TaskState, Repeat]]:
+    """In place: the files that hold a part of work that has been given up, and the tasks whose parts go with them."""
+    writers, found, again = Writers(state), set[str](), dict[TaskState, Repeat]()
+    seeds = {each.path for tree in state.trees.values() for each in tree.common}
+    ahead = [task for task in afresh if task.part]
+    while ahead:
+        task = ahead.pop()
+        for path in _part(task).wrote.keys() - found - seeds:
+            others = [each for each in writers.of(path) if each is not task]
+            if not others or writers.is_shared(path):
+                found.add(path)
+                more = [each for each in others if each.is_listed and each.is_done and each not in again]
+                again.update(dict.fromkeys(more, Repeat(f"{path} must hold every task's part once", "")))
+                ahead += more
+    return found, again
 
 
 def never_came_home(task: TaskState, is_still_there: bool) -> bool:
@@ -44,26 +128,23 @@ def never_came_home(task: TaskState, is_still_there: bool) -> bool:
 def review(state: State, has_copies: bool) -> Review:
     """Before the common outputs are fetched. In place, all tasks share one folder, so nothing is lost on the way."""
     result = Review()
-    writers: dict[str, list[TaskState]] = defaultdict(list)
-    for task in state.tasks.values():
-        for path in task.part.wrote if task.part else ():
-            writers[path].append(task)
+    writers = Writers(state)
     if has_copies:
         for task in state.listed:
             if task.is_done and never_came_home(task, state.ran_in_this_run(task)):
                 result.again[task] = Repeat("their part of the common outputs never came home", task.tree)
         _find_overwritten(state, writers, result)
     for old in state.old_parts:
-        _find_stale(state, old, writers, result, may_repeat=has_copies)
+        _find_stale(state, old, writers, result, has_copies)
     return result
 
 
-def _find_overwritten(state: State, writers: Mapping[str, list[TaskState]], result: Review) -> None:
+def _find_overwritten(state: State, writers: Writers, result: Review) -> None:
     """Tasks in different trees have each their own copy of a file, and only one copy can come home."""
     age = {tree: number for number, tree in enumerate(state.trees)}
     seeds = {tree.id: {each.path for each in tree.common} for tree in state.trees.values()}
     losses: dict[TaskState, dict[str, TaskState]] = defaultdict(dict)
-    for path, all_writers in writers.items():
+    for path, all_writers in writers.by_path.items():
         tasks = [task for task in all_writers if task.is_listed and task.is_done]
         here = [task for task in tasks if state.ran_in_this_run(task)]
         if not any(_part(task).due for task in here):
@@ -73,15 +154,13 @@ def _find_overwritten(state: State, writers: Mapping[str, list[TaskState]], resu
             went_along = path in seeds[winner.tree] and not _part(task).due  # As an input of the winner.
             if _where(task) != _where(winner) and not went_along:
                 losses[task][path] = winner
-    old_writers: dict[str, list[TaskState]] = defaultdict(list)
-    for old in state.old_parts:
-        for path in _part(old).wrote:
-            old_writers[path].append(old)
+    old_writers = _by_path(state.old_parts)
     for task, lost in losses.items():
         has_more = len(lost) < len(_part(task).wrote)
         for path, winner in lost.items():
-            if has_more and any(_could_be_all_theirs(path, old, task) for old in old_writers[path]):
-                result.may_lose_a_part.add(path)
+            olds = old_writers.get(path, ()) if has_more and not _appends_to(task, path) else ()
+            if any(_could_be_all_theirs(path, old, task) for old in olds):
+                result.only_seen.add(path)
             else:
                 result.again.setdefault(task, Repeat(f"{path} must hold every task's part", winner.tree))
 
@@ -98,44 +177,22 @@ def _overlap(task: TaskState, *others: TaskState | None) -> bool:
     return any(other and _span(other)[0] <= end and start <= _span(other)[1] for other in others)
 
 
-def _find_stale(
-    state: State, old: TaskState, writers: Mapping[str, list[TaskState]], result: Review, may_repeat: bool
-) -> None:
+def _find_stale(state: State, old: TaskState, writers: Writers, result: Review, has_copies: bool) -> None:
+    """What only the old version wrote is stale. Those that may have written one of its files instead, show it."""
     new = state.current_version(old.first_uid)
     if new and new.key == old.key:
         return  # The same work makes the same files.
     rewritten = new.part.wrote if new and new.part else {}
-    shared: dict[str, list[TaskState]] = {}
-    has_stale = False
     for path, changed_at in _part(old).wrote.items():
-        others = [task for task in writers.get(path, ()) if _where(task) == _where(old) or not may_repeat]
+        others = [task for task in writers.of(path) if _where(task) == _where(old) or not has_copies]
         if not others:
             result.stale[old.tree, path] = old
-            has_stale = has_stale or path not in rewritten
-        elif path not in rewritten and all(_part(task).wrote[path] <= changed_at for task in others):
-            shared[path] = others
-        elif not may_repeat and any(task is not new and not _overlap(task, old, new) for task in others):
-            result.may_hold_an_old_part.add(path)
-    if not (new and new.is_listed and new.is_done):
-        return
-    known_before = _part(old).wrote.keys()
-    has_new_names = any(path not in known_before and writers[path] == [new] for path in rewritten)
-    names_have_changed = old.is_done and (has_stale or has_new_names)
-    for path, others in shared.items():
-        if may_repeat and (names_have_changed or _is_likely_its_own(old, others, rewritten)):
+            continue
+        is_open = path not in rewritten and all(_part(task).wrote[path] <= changed_at for task in others)
+        if is_open and new and new.is_listed and new.is_done and not any(_names(task, path) for task in others):
+            result.in_doubt.add(path)
             for task in (each for each in others if each.is_listed and each.is_done):
                 result.again.setdefault(task, Repeat(f"{path} may be theirs or an edited task's", new.tree))
-        result.may_be_stale.add(path)
-
-
-def _is_likely_its_own(old: TaskState, others: list[TaskState], rewritten: Container[str]) -> bool:
-    """It was the first to end after the file was written, and the others have something else to show."""
-    if any(_span(task)[1] < _span(old)[1] for task in others):
-        return False
-    its_files = _part(old).wrote.keys()
-    if not any(path in rewritten for path in its_files):
-        return True
-    return all(_part(task).wrote.keys() - its_files for task in others)
 
 
 def missing_files(

@@ -11,12 +11,14 @@ from dispatcher.engine.rules.grouping import Group
 from dispatcher.engine.rules.lifecycle import Demand, Moment, Move
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.rules.room import Kind, Room, our_jobs
+from dispatcher.model import Presence
 from dispatcher.record import results
 from dispatcher.record.entries import Verdict
 from dispatcher.record.rows import JobState, Stock, TaskState
 from dispatcher.record.state import State
 from dispatcher.record.values import Attempt, Cancel, Ending, Phase, Stage
 from dispatcher.script import layout
+from dispatcher.script.layout import TaskEnd
 
 
 @dataclass(frozen=True)
@@ -239,8 +241,10 @@ def _safely_revoked(state: State, policy: Policy, moment: Moment) -> Iterator[Ve
             continue
         if attempt:
             is_safe = attempt.end is not None
-        else:  # A job that has not begun is sure to see the revocation; one that is running may see it late.
-            is_safe = moment.read - state.runs[job.run].revoked_at > (policy.grace if job.claimed or job.pool else 0)
+        else:  # A job that is in the queue is sure to see the revocation. Any other may have begun unseen.
+            is_queued = job.presence is Presence.WAITING and moment.queried > state.runs[job.run].revoked_at
+            patience = 0 if is_queued and not (job.claimed or job.pool) else policy.grace
+            is_safe = moment.read - state.runs[job.run].revoked_at > patience
         if is_safe:
             yield retries.after_recall(task, attempt)
 
@@ -250,6 +254,8 @@ def _failed_by_themselves(state: State, policy: Policy) -> Iterator[Verdict]:
     for task, job, attempt in _with_attempts(state, state.failing):
         if job.stage in (Stage.STOPPING, Stage.ENDED) or not task.spec.errlog or attempt is None:
             continue  # It is judged with its job, whose log then has its last words.
+        if job.pool and attempt.result is TaskEnd.SPOILT and not task.is_recalled:
+            yield retries.for_free(task)
         if task.is_recalled or not verdicts.is_plainly_own_fault(job, attempt, policy):
             continue
         if job.pool and pools.may_be_the_nodes_fault(job, attempt):

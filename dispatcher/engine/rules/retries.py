@@ -19,6 +19,7 @@ from dispatcher.script.layout import TaskEnd
 LEAST_INTERRUPTIONS = 10
 MOST_EXCUSES = 2
 NOBODYS_FAULT = (Cause.WITHDRAWN, Cause.NO_ROOM)  # A job that ends so leaves no mark on its tasks.
+_NEEDS_A_CHECKPOINT = "to go on where it was stopped, a task needs its restart files in checkpoint_files"
 
 
 class Cost(Enum):
@@ -28,7 +29,7 @@ class Cost(Enum):
     FINAL = "it fails until the next run"
 
 
-# The table under "Failures" in docs/guarantees.md. Any other cause costs a retry.
+# The first table in docs/failures.md. Any other cause costs a retry.
 _COSTS = {
     Cause.PREEMPTED: Cost.INTERRUPTION,
     Cause.NODE_FAILURE: Cost.INTERRUPTION,
@@ -61,14 +62,24 @@ def starting_over(task: TaskState) -> Verdict:
     return for_free(task)._replace(resend=Resend.OWN, tag_number=task.tag_number + 1)
 
 
+def for_good(task: TaskState, failure: Failure) -> Verdict:
+    """It fails until the next run, which starts it over."""
+    return starting_over(task)._replace(phase=Phase.FAILED, failure=failure)
+
+
 def after_failure(
     task: TaskState, failure: Failure, policy: Policy, attempt: Attempt | None = None, progressed: bool = False
 ) -> Verdict:
     cost = cost_of(failure.cause, progressed)
     if attempt and attempt.result is TaskEnd.GONE_COMMON_INPUT:
         cost = Cost.INTERRUPTION  # Another task may have used the file up, as it is free to.
+    if failure.cause is Cause.LOST_INPUT and task.attempts and attempt and attempt.result is TaskEnd.LOST_INPUT:
+        cost = Cost.INTERRUPTION  # It was purged between two attempts.
     if task.failure and _is_alike(failure, task.failure):
         failure = failure._replace(repeats=task.failure.repeats + 1)
+    has_met_it_before = task.failure is not None and task.failure.cause is failure.cause
+    if failure.cause is Cause.TIME_LIMIT and has_met_it_before and attempt and not task.spec.checkpoints:
+        failure = failure._replace(detail="\n".join(filter(None, [failure.detail, _NEEDS_A_CHECKPOINT])))
     if _is_hopeless(failure, policy.for_profile(task.spec.needs.profile)):
         cost = Cost.FINAL
     verdict = _charged(task, cost, failure.cause, policy)._replace(failure=failure)
@@ -149,8 +160,12 @@ def _with_lost_files(verdict: Verdict, cause: Cause, attempt: Attempt | None) ->
 
 
 def after_thinning(state: State, site: str) -> RunThinned:
-    """What is not under way starts over. So does a task whose part of the common outputs cannot be checked."""
-    waiting = (task for task in state.tasks.values() if not task.is_done and task.phase is not Phase.LIVE)
+    """What is not under way starts over. So does a task whose part of the common outputs cannot be checked.
+
+    One that has left a checkpoint and a list of its files is let be, as its next job checks those.
+    """
+    between_jobs = (task for task in state.tasks.values() if not task.is_done and task.phase is not Phase.LIVE)
+    waiting = (task for task in between_jobs if not (task.checkpoint.is_remote and task.checkpoint.size))
     done = (task for task in state.tasks.values() if task.is_done)
     unchecked = [task.uid for task in done if task.part and task.part.due and task.part.expected is None]
     return RunThinned({task.uid: task.tag_number + 1 for task in waiting}, unchecked, site)

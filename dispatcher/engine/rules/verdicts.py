@@ -172,6 +172,8 @@ def _failure(
         return of_job
     if attempt is None:
         return of_job if all_answer else None
+    if attempt.result is TaskEnd.SPOILT:
+        return None
     if attempt.result in _OWN_FAULTS and not _went_down_with_its_job(job, attempt, cause):
         return own_failure(attempt, "" if task.spec.errlog else of_job.detail)
     if attempt.result is not TaskEnd.OK:  # Else another replica failed, and the logs have its words.

@@ -8,18 +8,22 @@ from dispatcher.record.entries.base import Entry
 from dispatcher.record.entries.events import Events
 from dispatcher.record.entries.files import (
     Arrived,
+    Audited,
+    Byproducts,
     CheckpointsCollected,
     Collected,
     CommonCollected,
     CommonFetching,
     Fetching,
+    Finding,
     LogOffsets,
     LogsCollected,
+    PartsCleared,
     PartsDue,
+    PartsKept,
     Sent,
     Synced,
     Uncollected,
-    UsedUp,
 )
 from dispatcher.record.entries.jobs import (
     Claims,
@@ -54,6 +58,7 @@ from dispatcher.record.entries.tasks import (
     Dropped,
     Inherited,
     Listed,
+    Noticed,
     Renewed,
     Revoked,
     Row,
@@ -67,7 +72,9 @@ __all__ = [
     "Announced",
     "AnyEntry",
     "Arrived",
+    "Audited",
     "Began",
+    "Byproducts",
     "Cancelled",
     "CheckpointsCollected",
     "Claims",
@@ -81,6 +88,7 @@ __all__ = [
     "Entry",
     "Events",
     "Fetching",
+    "Finding",
     "Inherited",
     "Intended",
     "Judged",
@@ -91,8 +99,11 @@ __all__ = [
     "LotsRemoved",
     "Moved",
     "Named",
+    "Noticed",
     "Offered",
+    "PartsCleared",
     "PartsDue",
+    "PartsKept",
     "Renewed",
     "Resend",
     "Revoked",
@@ -112,7 +123,6 @@ __all__ = [
     "TasksAmended",
     "TreeAdded",
     "Uncollected",
-    "UsedUp",
     "Verdict",
     "from_json",
 ]
@@ -122,7 +132,8 @@ AnyEntry = (
     | (Abandoned | Announced | Dropped | Inherited | Listed | Renewed | Revoked | TasksAdded | TasksAmended | TreeAdded)
     | (Claims | Draining | Events | Intended | Judged | Offered | Seen | Stopping | TaskClaims)
     | (Arrived | Collected | CommonCollected | CommonFetching | Fetching | LogOffsets | LogsCollected | Sent)
-    | (Cancelled | CheckpointsCollected | Named | PartsDue | Synced | Uncollected | UsedUp)
+    | (Cancelled | CheckpointsCollected | Named | PartsDue | Synced | Uncollected)
+    | (Audited | Byproducts | Noticed | PartsCleared | PartsKept)
     | (LotNamed | LotsRemoved | RunKept)
 )
 

@@ -53,11 +53,6 @@ class Alive(Event):
     pass
 
 
-class Step(Event):
-    def apply(self, state: State, job: JobState) -> None:
-        job.progressed = True
-
-
 class Warn(Event):
     text: str
 
@@ -131,17 +126,47 @@ class Start(Event):
 
     def apply(self, state: State, job: JobState) -> None:
         task = state.task_at(job, self.number)
+        if (part := task.part) and task.attempt and state.speaks_of(job, self.number):
+            part.tried = None if part.expected is None or part.tried is None else (*part.tried, *part.expected)
         if earlier := job.attempts.get(self.number):
             job.earlier_attempts += ((self.number, earlier),)
         state.note_attempt(job, self.number, Attempt(self.time))
         state.note_tried(task)
         if state.speaks_of(job, self.number):
             if task.spec.checkpoints:
-                task.checkpoint = task.checkpoint._replace(is_remote=True, may_be_torn=True)
+                task.checkpoint = task.checkpoint._replace(is_remote=True, may_be_torn=True, size=0)
             if task.part:
                 task.part.expected = None
             task.is_open = task.is_failing = False
             state.reindex(task)
+
+
+class Step(Event):
+    number: int
+
+    def apply(self, state: State, job: JobState) -> None:
+        job.progressed = True
+        if state.speaks_of(job, self.number):
+            task = state.task_at(job, self.number)
+            task.stepped_in = (job.run, task.tag_number)
+
+
+class Spoilt(Event):
+    number: int
+
+    def apply(self, state: State, job: JobState) -> None:
+        if state.speaks_of(job, self.number):
+            state.task_at(job, self.number).is_spoilt = True
+
+
+class Unit(Event):
+    number: int
+    count: int
+
+    def apply(self, state: State, job: JobState) -> None:
+        if state.speaks_of(job, self.number):
+            task = state.task_at(job, self.number)
+            task.checkpoint = task.checkpoint._replace(size=self.count)
 
 
 class Saved(Event):
@@ -232,8 +257,8 @@ def _end(state: State, job: JobState, number: int, attempt: Attempt) -> None:
         state.reindex(task)
 
 
-AnyEvent = (Begin | Replicas | Alive | Step | Warn | Lacks | Sick | Append | Unstored | Expired | Exit) | (
-    Take | Start | Saved | Whole | Wrote | Said | Kept | End
+AnyEvent = (Begin | Replicas | Alive | Warn | Lacks | Sick | Append | Unstored | Expired | Exit) | (
+    Take | Start | Step | Spoilt | Unit | Saved | Whole | Wrote | Said | Kept | End
 )
 
 

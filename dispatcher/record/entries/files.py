@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from dispatcher.model import Input
 from dispatcher.record.entries.base import AboutTasks, Entry
+from dispatcher.record.rows import TaskState
 from dispatcher.record.state import State
 from dispatcher.record.values import Checkpoint, Files, LogOffset, Phase, merged
 
@@ -70,12 +73,19 @@ class Collected(Entry):
         state.arrived.clear()
         for uid, files in self.files.items():
             task = state.tasks[uid]
-            task.files, task.fetching = files, False
-            task.stale = task.earlier_files = task.earlier_checkpoints = ()
+            _note_home(state, task, files)
             if task.phase is not Phase.COLLECTED:
                 state.move(task, Phase.COLLECTED)
                 task.is_unsynced = task.is_unannounced = True
                 state.reindex(task)
+
+
+def _note_home(state: State, task: TaskState, files: Files) -> None:
+    if earlier := merged(task.made, task.files):
+        names = dict(files)
+        task.made = tuple(each for each in earlier if each[0] not in names)
+    task.files, task.fetching = files, False
+    state.writers.append(task)
 
 
 class LogsCollected(Collected):
@@ -87,7 +97,7 @@ class LogsCollected(Collected):
         state.arrived.clear()
         for uid, files in self.files.items():
             if (task := state.tasks.get(uid)) and task.logs_are_due:
-                task.files, task.stale, task.fetching = files, (), False
+                _note_home(state, task, files)
                 task.stderr, task.logs_are_due, task.is_unannounced = self.stderr[uid], False, True
                 state.reindex(task)
 
@@ -95,6 +105,7 @@ class LogsCollected(Collected):
 class CheckpointsCollected(Entry):
     files: dict[str, Files]  # By uid.
     set_aside: list[str] = []  # noqa: RUF012  # The uids of those that may be torn, and left the older ones in place.
+    partial: list[str] = []  # noqa: RUF012  # Of those of which only a part came, which is of no use.
 
     def apply(self, state: State) -> None:
         state.arrived.clear()
@@ -102,17 +113,65 @@ class CheckpointsCollected(Entry):
             task.checkpoint, task.fetching = task.checkpoint._replace(is_remote=False), False
         for uid, files in self.files.items():
             task = state.tasks[uid]
-            task.checkpoint, task.fetching = Checkpoint(home=files or task.checkpoint.home), False
-            task.earlier_files = merged(task.earlier_files, files)
-            task.earlier_checkpoints = merged(task.earlier_checkpoints, files)
+            home = () if uid in self.partial else files or task.checkpoint.home
+            task.checkpoint, task.fetching = Checkpoint(home=home), False
+            task.made = merged(task.made, files)
+            state.writers.append(task)
 
 
-class UsedUp(Entry):
-    names: dict[str, tuple[str, ...]]  # By uid.
+class Finding(NamedTuple):
+    """What an attempt did to the user's own files. See `TaskState` for the first three."""
+
+    made: Files = ()
+    rewrote: Files = ()
+    doubts: Files = ()
+    unit: Files = ()  # Its checkpoint and its outputs so far, if it has saved one.
+
+
+class Audited(Entry):
+    findings: dict[str, Finding]  # By uid, of old versions too.
 
     def apply(self, state: State) -> None:
-        for uid, names in self.names.items():
-            state.tasks[uid].used_up = names
+        old = {task.uid: task for task in state.unaudited if task.is_dropped}
+        for uid, found in self.findings.items():
+            task = old.get(uid) or state.tasks[uid]
+            task.made, task.rewrote = merged(task.made, found.made), merged(task.rewrote, found.rewrote)
+            task.doubts, task.is_unaudited = merged(task.doubts, found.doubts), False
+            if found.unit:
+                task.checkpoint = Checkpoint(home=found.unit, was_saved=True)
+            state.writers.append(task)
+            state.reindex(task)
+
+
+class Byproducts(Entry):
+    files: dict[str, int]
+
+    def apply(self, state: State) -> None:
+        state.byproducts.update(self.files)
+
+
+class PartsCleared(Entry):
+    """These common outputs have been set aside, so they hold nobody's part."""
+
+    paths: list[str]
+
+    def apply(self, state: State) -> None:
+        cleared = set(self.paths)
+        for part in (task.part for task in state.versions if task.part):
+            part.wrote = {path: time for path, time in part.wrote.items() if path not in cleared}
+            part.tried = part.tried and tuple(path for path in part.tried if path not in cleared)
+            part.expected = part.expected and tuple(path for path in part.expected if path not in cleared)
+        for path in cleared:
+            state.common_files.pop(path, None)
+
+
+class PartsKept(AboutTasks):
+    """Nothing of their earlier attempts is in the common outputs: it was lost, or the user has said so."""
+
+    def apply(self, state: State) -> None:
+        for task in self.tasks(state):
+            if part := task.part:
+                part.tried, part.expected = (), part.expected if task.is_done else ()
 
 
 class PartsDue(AboutTasks):
@@ -152,10 +211,13 @@ class CommonCollected(Entry):
                 part.wrote = {path: part.wrote[path] for path in paths}
                 part.files, part.due, part.is_lost = _at_home(state, paths), False, False
                 part.expected = None if part.expected is None else tuple(paths)
+                state.writers.append(state.tasks[uid])
         for uids, paths in self.shared_parts:
             maybe = state.share(_at_home(state, paths))
-            for part in filter(None, (state.tasks[uid].part for uid in uids)):
-                part.maybe = maybe
+            for task in (state.tasks[uid] for uid in uids):
+                if task.part:
+                    task.part.maybe = maybe
+                    state.writers.append(task)
         if self.stale is not None:
             state.open_runs[self.site].stale_common.update(self.stale)
             for task in list(state.old_parts):

@@ -24,13 +24,14 @@ class Intended(Entry):
     raised: Raised
     replicated: bool
     jobs: dict[str, list[str]]  # Members' uids by the job's name, which is <run>-<job hash>-<number>.
-    time_of_day: float  # To compare with the times of files; `time` never goes back.
     common_outputs: tuple[str, ...]
     allocation: Allocation = Allocation()
     seat: Seat | None = None  # Of the first job, in a pool.
     heeds_recalls: bool = True
     cluster: str = ""  # That gives out the ids, if the machine knows.
     outputs_optional: bool = False  # The jobs do not check for them.
+    has_originals: bool = False  # The tasks work on the user's own files.
+    has_noticed: bool = False  # A task that `Noticed` has not named has nothing to notice.
 
     @property
     def launch(self) -> str:
@@ -61,16 +62,20 @@ class Intended(Entry):
             state.add_job(job)
             for number, task in enumerate(tasks):
                 if not task.is_done:
+                    if task.part and task.run != self.run:  # It is a new folder.
+                        task.part.tried = task.part.expected = ()
                     state.hand_over(task, job, number, is_open=self.seat is not None)
                     state.move(task, Phase.LIVE)
                     state.runs[self.run].stock.tasks.add(task.id)
                     self._describe(task)
             state.runs[self.run].stock.trees.add(tasks[0].tree)
-        state.common_due = True
+        state.common_due, state.has_completed = True, False
 
     def _describe(self, task: TaskState) -> None:
         task.env, task.raised = self.env, self.raised
-        task.submitted = task.submitted or self.time_of_day
+        task.is_unaudited = self.has_originals
+        if self.has_noticed:
+            task.noticed = task.noticed or ()
         task.required = () if self.outputs_optional else None
         if self.common_outputs:
             task.part = task.part or Part(self.common_outputs)
@@ -207,7 +212,8 @@ def _assign(state: State, task: TaskState, verdict: Verdict) -> None:
             state.own_failures += 1
     if verdict.tag_number != task.tag_number:
         state.arrived.clear()  # Those files may be of the result that has just been given up.
-        task.completed = False
+        task.completed = task.is_spoilt = False
+        task.checkpoint = task.checkpoint._replace(is_remote=False, sent=None)
         if task.part:
             task.part.is_lost = False
     if task.job and verdict.failure and verdict.failure.cause is Cause.APPEND:

@@ -54,7 +54,7 @@ class Began(Entry):
             state.reruns += 1
         state.began, state.boot, state.env, state.settings = self.time, self.boot, self.env, self.settings
         state.ending, state.forced, state.tried, state.own_envs = None, self.forced, {}, self.own_envs
-        state.completed_before, state.proven = 0, False
+        state.completed_before, state.proven, state.has_asked = 0, False, False
         state.note_earlier_work(state.listed)
 
 
@@ -62,9 +62,10 @@ class Ended(Entry):
     durable = True
     time: float
     ending: Ending
+    has_asked: bool = False
 
     def apply(self, state: State) -> None:
-        state.ended, state.ending = self.time, self.ending
+        state.ended, state.ending, state.has_asked = self.time, self.ending, self.has_asked
         if self.ending is not Ending.LEFT:
             state.forced, state.own_failures = False, 0
             for task in [each for each in state.cancelled if each.cancel is Cancel.THIS_RUN]:
@@ -109,6 +110,7 @@ class RunRetired(Entry):
             state.pools.pop(job.pool, None)
             state.note_append_failure(job, "")
         for task in (each for each in state.versions if not state.ran_in_this_run(each)):
+            task.is_spoilt, task.stepped_in = False, task.stepped_in and ("", 0)
             if task.spec.checkpoints:
                 task.checkpoint = task.checkpoint._replace(is_remote=False, sent=None)
             if task.logs_are_due:  # They will never come.
@@ -136,7 +138,8 @@ class RunThinned(Entry):
             if part := state.tasks[uid].part:
                 part.is_lost = True
         for uid, tag_number in self.tag_numbers.items():
-            state.tasks[uid].tag_number = tag_number
+            task = state.tasks[uid]
+            task.tag_number, task.checkpoint = tag_number, task.checkpoint._replace(is_remote=False, sent=None)
 
 
 class RunCleaned(Entry):

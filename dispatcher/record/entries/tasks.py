@@ -45,32 +45,22 @@ class TasksAdded(Entry):
     """New tasks, and new versions that replace the current one."""
 
     rows: list[Row]
-    edited: list[str] = []  # noqa: RUF012  # The uids of those that differ from the old version by their inputs.
 
     def apply(self, state: State) -> None:
         state.arrived.clear()  # Those files may be an earlier version's.
-        edited = set(self.edited)
         for uid, first_uid, key, tag_number, spec in self.rows:
             task = TaskState(len(state.versions), uid, first_uid or uid, spec, tag_number=tag_number)
             task.new_key = "" if key == task.key else key
             if old := state.current_version(task.first_uid):
-                _hand_down_files(old, task, uid in edited)
                 task.cancel = old.cancel
                 state.drop(old)
             state.add(task)
 
 
-def _hand_down_files(old: TaskState, new: TaskState, is_edit: bool) -> None:
-    inputs = {each.path for each in old.spec.inputs}  # Those were the user's before the task changed them.
-    made = tuple(file for file in old.earlier_checkpoints + old.files if is_edit and file[0] not in inputs)
-    new.stale, new.earlier_files = merged(old.stale, made), merged(old.earlier_files, old.files)
-    new.earlier_checkpoints = old.earlier_checkpoints
-
-
 class TasksAmended(TasksAdded):
     """The same versions, described anew: fresh digest stamps, other log names, or `on_change="keep"`."""
 
-    env: str | None = None
+    env: str | None = None  # Only with `keep`.
 
     def apply(self, state: State) -> None:
         for row in self.rows:
@@ -80,9 +70,21 @@ class TasksAmended(TasksAdded):
             if task.job and row.spec.results != task.spec.results:
                 required = task.spec.outputs if task.required is None else task.required
                 task.required = tuple(each for each in required if each in row.spec.outputs)
-            task.spec = row.spec
+            task.spec, task.doubts = row.spec, () if self.env else task.doubts
             task.env = self.env or task.env
             task.tag_number = max(task.tag_number, row.tag_number)
+
+
+class Noticed(Entry):
+    """What tasks may read without having declared it."""
+
+    lists: dict[str, tuple[Input, ...]]  # Those that the record does not have as they are.
+    tasks: dict[str, tuple[str, ...]] = {}  # noqa: RUF012  # Their lists, by uid.
+
+    def apply(self, state: State) -> None:
+        state.notices.update(self.lists)
+        for uid, lists in self.tasks.items():
+            state.tasks[uid].noticed = lists
 
 
 class Dropped(AboutTasks):
@@ -138,7 +140,7 @@ class Renewed(AboutTasks):
             state.arrived.clear()
             task.retries_spent = task.interruptions = 0
             task.attempts_before, task.failure, task.stderr, task.cancel = task.attempts, None, "", None
-            task.earlier_files, task.files = merged(task.earlier_files, task.files), ()
+            task.made, task.files = merged(task.made, task.files), ()
             if task.phase is Phase.LIVE:
                 state.reindex(task)
             else:

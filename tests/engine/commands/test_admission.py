@@ -21,7 +21,7 @@ def in_turns(lab, first, *later, **options):
 
 def test_turns_come_to_the_same_record_as_one_list_and_nothing_runs_twice(lab):
     a, b, c = lab.tasks(3)
-    twin = Task(a.command, "t0", ["in"], ["out"])
+    a, twin = (Task(a.command, "t0", ["in"], ["ou?"]) for _ in range(2))
     in_turns(lab, [a], [b, twin], [c])
     lab.run([a, b, twin, c])
     assert lab.ran() == {"t0": 2, "t1": 1, "t2": 1}

@@ -18,7 +18,7 @@ from dispatcher.contexts.store_cache import StoreCache
 from dispatcher.contexts.transfer import LARGE, InputFile
 from dispatcher.engine.files import transfers
 from dispatcher.engine.files.sending import Sender
-from dispatcher.engine.resume import scan
+from dispatcher.engine.ledger import digests
 from dispatcher.errors import FileError, RemoteError
 from dispatcher.model import Run
 from tests.backends import aws
@@ -193,9 +193,9 @@ def test_a_store_does_not_cache_what_an_earlier_driver_left_in_the_run_folder(fa
 @pytest.mark.parametrize("place", STORES[:1])
 def test_a_store_does_not_cache_an_edit_that_left_the_times_alone(far, monkeypatch):
     """As a write through a memory map may."""
-    for module in (scan, transfer):
+    for module in (digests, transfer):
         monkeypatch.setattr(module, "stamp_of", lambda status: 1)
-    monkeypatch.setattr(scan, "_TICK_NS", 0)
+    monkeypatch.setattr(digests, "_TICK_NS", 0)
     task = reader(far, "a", content(2))
     far.run([task], machine={"cache_size": 0})
     far.write("a/big", content(3))

@@ -45,6 +45,7 @@ def test_inputs_that_a_store_has_lost_are_sent_again(lab, monkeypatch):
 
 
 def test_a_task_that_used_up_its_own_input_keeps_its_folder(lab):
+    lab.resources["strategy"] = {"retry_from": "folder"}
     lab.run([lab.task("t", command="[ -e in ] && mv in half && exit 1; cat half >out")], machine={"retry_count": 1})
     assert lab.read("t/out") == "t"
 

@@ -103,10 +103,10 @@ def test_what_a_new_command_has_written_over_is_not_shown_as_the_old_ones(lazy, 
         assert lazy.record.metrics("x", file=file, unlisted=True)[1]["values"]["x"] == of_the_earlier
 
 
-def test_a_new_command_that_leaves_the_last_ones_output_is_reported_however_soon_it_follows(lazy, caplog):
-    for command in ("echo 1 >result", "echo 2 >reslt"):
-        lazy.run([Task(command, "t", [], ["result"])])
-    assert "succeeded without writing t/result" in caplog.text
+def test_a_new_command_that_leaves_the_last_ones_output_fails_however_soon_it_follows(lazy):
+    lazy.run([Task("echo 1 >result", "t", [], ["result"])])
+    with pytest.raises(TasksFailedError, match="missing output 'result'"):
+        lazy.run([Task("echo 2 >reslt", "t", [], ["result"])])
 
 
 def test_forgetting_the_machine_after_a_completed_run_is_pointed_out(slurm, caplog):

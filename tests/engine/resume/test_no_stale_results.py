@@ -7,7 +7,15 @@ import time
 
 import pytest
 
-from dispatcher import ChangeError, ConfigError, DispatcherError, JobRecord, RecordError, Task, TasksFailedError
+from dispatcher import (
+    ChangeError,
+    ConfigError,
+    DispatcherError,
+    JobRecord,
+    RecordError,
+    Task,
+    TasksFailedError,
+)
 from tests.backends.shell_and_slurm import configure
 from tests.support.waiting import until
 
@@ -40,18 +48,19 @@ def test_in_place_an_input_that_changed_while_its_task_ran_asks(lazy, answer, re
     lazy.write("a/in", "v2")
     lazy.open()
     until(lambda: not lazy.live_jobs())
-    with pytest.raises(ChangeError, match=r"in \(as it ran\) changed"):
+    with pytest.raises(ChangeError, match="in changed while it ran"):
         lazy.run(tasks)
     lazy.run(tasks, on_change=answer)
     lazy.run(tasks)
     assert lazy.read("a/out") == result
 
 
-def test_in_place_an_output_that_was_not_written_again_gets_a_warning(lazy, caplog):
-    for content in ("a", "b"):
-        lazy.write("t/in", content)
-        lazy.run([lazy.task("t", command="! grep -q a in || cat in >out")])
-        assert ("still the earlier run's" in caplog.text) == (content == "b")
+def test_in_place_an_output_that_was_not_written_again_is_missing(lazy):
+    tasks = [lazy.task("t", command="! grep -q t in || cat in >out")]
+    lazy.run(tasks)
+    lazy.write("t/in", "b")
+    with pytest.raises(TasksFailedError, match="missing output 'out'"):
+        lazy.run(tasks)
 
 
 def test_a_large_file_of_a_broken_download_does_not_pass_for_the_next_versions(lab):
@@ -205,6 +214,7 @@ def test_on_change_rerun_also_drops_the_finished_steps_of_a_failed_task(lab):
 
 
 def test_running_a_subset_keeps_the_checkpoints_of_the_rest(lab):
+    lab.resources["strategy"] = {"retry_from": "folder"}
     retried = lab.task("b", f'{lab.gate()}; echo x >>saved; [ "$DISPATCHER_ATTEMPT" = 2 ] || exit 1', "cat saved >out")
     tasks = [lab.task("a"), retried]
     end_unseen(lab, tasks)

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from dispatcher import ChangeError, JobRecord, JobStatus, Task, TasksFailedError
-from dispatcher.engine.resume import scan
+from dispatcher.engine.ledger import digests
 from dispatcher.record import entries, outline
 from dispatcher.record.lock import BusyError
 from dispatcher.record.record import Record
@@ -37,7 +37,9 @@ def test_new_resources_keep_finished_tasks_and_adopt_live_jobs(lab, halfway):
     assert lab.read("t2/out") == "other\n"
 
 
-def test_a_failed_task_gets_a_fresh_budget_and_keeps_its_folder(lab):
+@pytest.mark.parametrize(("retry_from", "lines"), [("start", 1), ("folder", 5)])
+def test_a_failed_task_gets_a_fresh_budget(lab, retry_from, lines):
+    lab.resources["strategy"] = {"retry_from": retry_from}
     tasks = [
         lab.task("good"),
         lab.task("bad", f"echo x >>checkpoint; [ -e {lab.shared}/go ] || exit 1", "cp checkpoint out; echo well >&2"),
@@ -48,7 +50,7 @@ def test_a_failed_task_gets_a_fresh_budget_and_keeps_its_folder(lab):
         assert lab.ran() == {"good": 1, "bad": runs}
     lab.open()
     lab.run(tasks)
-    assert lab.read("bad/out") == "x\n" * 5
+    assert lab.read("bad/out") == "x\n" * lines
     assert lab.read("bad/err") == "well\n", "the failure's log would pass for the success's"
 
 
@@ -86,7 +88,7 @@ def test_jobs_of_unlisted_tasks_are_left_alone_and_mentioned(lab, halfway, caplo
 
 def test_identical_tasks_are_two_tasks(lab):
     for _ in range(2):
-        lab.run([lab.task("t0"), lab.task("t0")], {"group_size": 0})
+        lab.run([lab.task("t0", outputs=["ou?"])] * 2, {"group_size": 0})
     assert lab.ran() == {"t0": 2}
 
 
@@ -147,14 +149,14 @@ def test_an_edit_that_keeps_size_and_time_is_noticed(lab):
 
 
 @pytest.mark.parametrize("context", ["Local", "LazyLocal"])
-def test_files_that_only_the_old_version_made_are_moved_aside_except_in_place(lab, context):
+def test_files_that_only_the_old_version_made_are_moved_aside(lab, context):
     lab.machine["context_type"] = context
     for content in ("old", "new"):
         lab.write("t0/in", content)
         lab.run([lab.task("t0", command="touch $(cat in).dat", outputs=["*.dat"])])
     left = sorted(path.name for path in (lab.work / "t0").glob("*.dat"))
     aside = [path.name for path in lab.work.glob(".dispatcher/superseded/*/t0/*")]
-    assert (left, aside) == ((["new.dat"], ["old.dat"]) if context == "Local" else (["new.dat", "old.dat"], []))
+    assert (left, aside) == (["new.dat"], ["old.dat"])
 
 
 @pytest.mark.parametrize("context", ["Local", "LazyLocal"])
@@ -169,7 +171,7 @@ def test_what_an_unfinished_run_wrote_is_no_change_of_input(lab, context):
     assert lab.ran()["a"] == 1
     lab.write("a/traj/start", "edited")
     lab.open()
-    lab.run(tasks)
+    lab.run(tasks, on_change="rerun")
     assert lab.ran() == {"a": 2, "slow": 1}
 
 
@@ -181,7 +183,7 @@ def test_a_changed_command_or_environment_asks_and_the_answer_is_recorded(
     resources = {"envs": {"A": "1"}} if change == "environment" else {}
     for task in halfway if change == "command" else ():
         task.command += "; true"
-    with pytest.raises(ChangeError, match=f"the {change} changed for 2 finished or running tasks"):
+    with pytest.raises(ChangeError, match=f"the {change} changed, for .*t1"):
         lab.run(halfway, resources)
     assert len(lab.live_jobs()) == 1
     monkeypatch.setenv("DISPATCHER_ON_CHANGE", answer)
@@ -200,10 +202,10 @@ def test_mending_the_command_of_a_failed_task_asks_nothing(lab):
     assert lab.ran() == {"good": 1, "bad": 2}
 
 
-def test_another_machine_keeps_collected_results_and_names_the_old_jobs(lab, halfway, caplog):
+def test_another_machine_keeps_collected_results_and_stops_the_old_jobs(lab, halfway, caplog):
     job = lab.record.tasks()[1].job_id
     lab.run(halfway, machine={"remote_root": str(lab.root / "elsewhere")}, exit_on_submit=True)
-    assert f"jobs {job} may still be live" in caplog.text
+    assert f"stopped jobs {job} there" in caplog.text
     lab.wait_for("t1", "t1")
     assert lab.ran()["t0"] == 1
 
@@ -297,7 +299,7 @@ def test_unrelated_submissions_run_at_once_and_can_later_be_joined(lab):
 
 
 def test_new_versions_that_a_killed_driver_had_not_listed_yet_are_the_ones_that_count(lab, monkeypatch):
-    monkeypatch.setattr(scan, "_TICK_NS", 0)  # The inputs' stamps are the same in every run.
+    monkeypatch.setattr(digests, "_TICK_NS", 0)  # The inputs' stamps are the same in every run.
     tasks = lab.tasks(1)
     lab.run(tasks)
     with mock.patch.object(entries.Listed, "to_json", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):

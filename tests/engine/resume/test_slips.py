@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from dispatcher import ConfigError, JobRecord, Submission, Task, TasksFailedError
+from dispatcher import ChangeError, ConfigError, JobRecord, Submission, Task, TasksFailedError
 from tests.backends.shell_and_slurm import configure
 from tests.support.waiting import until
 
@@ -32,10 +32,10 @@ def test_a_later_stage_in_the_folder_of_a_failed_task_is_another_submission(lab)
     assert len(JobRecord.find(lab.work)) == 3
 
 
-def test_a_new_command_beside_a_live_task_without_outputs_is_mentioned(lab, caplog):
+def test_a_new_command_beside_a_live_task_without_outputs_asks(lab):
     lab.run([Task(lab.gate(), "a")], exit_on_submit=True)
-    lab.run([Task("true", "a")])
-    assert "may still be running in a" in caplog.text
+    with pytest.raises(ChangeError, match="would take the place of task a"):
+        lab.run([Task("true", "a")])
 
 
 @pytest.mark.parametrize("retries", [0, 3])
@@ -58,7 +58,7 @@ def test_what_a_broken_step_left_is_no_output_of_the_mended_one(lab):
 
 @pytest.mark.parametrize("linked", [False, True])
 @pytest.mark.parametrize("name", ["params", "b/in"])
-def test_an_edit_of_an_original_during_the_run_is_not_forgotten_when_it_is_undone(lab, caplog, linked, name):
+def test_an_edit_of_an_original_during_the_run_is_not_forgotten_when_it_is_undone(lab, linked, name):
     lab.machine.update({"remote_profile": {"symlink": True}} if linked else {"context_type": "LazyLocal"})
     tasks = [lab.task("a"), lab.task("b", lab.gate(), "cat ../params in >out")]
     lab.write("params", "p")
@@ -71,9 +71,9 @@ def test_an_edit_of_an_original_during_the_run_is_not_forgotten_when_it_is_undon
 
     thread = threading.Thread(target=edit)
     thread.start()
-    lab.run(tasks, submission=common)
+    with pytest.raises(ChangeError, match=f"{name.removeprefix('b/')} changed while it ran"):
+        lab.run(tasks, submission=common)
     thread.join()
-    assert f"{name} changed during the run" in caplog.text
     lab.write(name, before)
     for _ in range(2):
         lab.run(tasks, submission=common)
@@ -140,9 +140,9 @@ def test_a_syntax_error_in_prepend_script_runs_no_task(lab):
     assert not lab.ran()
 
 
-def test_tasks_with_one_output_between_them_are_named(lab, caplog):
-    lab.run([Task(f"echo {n} >out", "a", [], ["out", "log"]) for n in (1, 2)])
-    assert "several tasks have the output a/out, so" in caplog.text
+def test_tasks_with_one_output_between_them_are_refused(lab):
+    with pytest.raises(ConfigError, match=r"echo 1.* and .*echo 2.* both have the output a/out\. "):
+        lab.run([Task(f"echo {n} >out", "a", [], ["out", "log"]) for n in (1, 2)])
 
 
 @pytest.mark.parametrize("context", ["Local", "SSH"])

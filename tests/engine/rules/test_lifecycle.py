@@ -25,7 +25,7 @@ class Job:
         self.add(entries.RunOpened("run", "here", ready=True))
         self.add(entries.TreeAdded("tree", ()))
         self.add_version("tree.a")
-        self.add(entries.Intended(100, "run", "", "", Raised(), False, {NAME: ["tree.a"]}, 100, ()))
+        self.add(entries.Intended(100, "run", "", "", Raised(), False, {NAME: ["tree.a"]}, ()))
         self.job = self.state.jobs[NAME]
 
     def add(self, entry):

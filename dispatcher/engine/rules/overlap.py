@@ -14,23 +14,26 @@ from dispatcher.model import TaskSpec
 
 T = TypeVar("T")
 
+_UNDECLARED = "\0"  # No file has this name. Tasks that declare no output all have this one.
 _FEW = 8  # Up to this many names in a folder are simply all tried.
 
 
-def written(spec: TaskSpec) -> frozenset[str]:
+def written(spec: TaskSpec, with_undeclared: bool = True) -> frozenset[str]:
     """Its outputs as patterns in the work dir. Logs do not count: every command in a folder has the same."""
-    names = (name for name in spec.results if name not in (spec.outlog, spec.errlog))
+    names = [name for name in spec.results if name not in (spec.outlog, spec.errlog)]
+    names += [_UNDECLARED] if with_undeclared and not spec.results else []
     return frozenset(paths.join(spec.folder, "*" if name == "." else name) for name in names)
 
 
 class Writers(Generic[T]):
     """Some tasks, by where they write. It is a tree of their patterns' parts, so a look-up meets few of them."""
 
-    def __init__(self, tasks: Iterable[tuple[TaskSpec, T]] = ()) -> None:
+    def __init__(self, tasks: Iterable[tuple[TaskSpec, T]] = (), with_undeclared: bool = True) -> None:
+        """`with_undeclared`, tasks in one folder that declare no outputs are taken to write the same."""
         self._owners: list[T] = []
         self._children: dict[str, Writers[T]] = {}
         for spec, owner in tasks:
-            for pattern in written(spec):
+            for pattern in written(spec, with_undeclared):
                 self._add(_parts(pattern), owner)
 
     def __bool__(self) -> bool:
@@ -39,7 +42,10 @@ class Writers(Generic[T]):
     def overlapping(self, spec: TaskSpec) -> Iterator[T]:
         """An owner may come more than once."""
         for pattern in sorted(written(spec)) if self else ():
-            yield from self._find(_parts(pattern))
+            yield from self.at(pattern)
+
+    def at(self, pattern: str) -> Iterator[T]:
+        return self._find(_parts(pattern))
 
     def _add(self, parts: Sequence[str], owner: T) -> None:
         node = self
@@ -86,6 +92,8 @@ def _parts(pattern: str) -> list[str]:
 
 def _may_be_equal(one: str, other: str) -> bool:
     """Whether some name could match both. For two wildcards it goes by their beginnings and ends."""
+    if _UNDECLARED in (one, other):
+        return one == other
     if not paths.is_glob(one):
         return one == other or fnmatch.fnmatchcase(one, other)
     if not paths.is_glob(other):

@@ -1,0 +1,225 @@
+"""The audit of an attempt that had the user's own files: what it made, rewrote, or may have misread."""
+
+from __future__ import annotations
+
+import math
+import os
+import posixpath
+import stat
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from dispatcher.engine.ledger.digests import is_untouched
+from dispatcher.engine.ledger.ledger import is_as_hashed
+from dispatcher.engine.ledger.marks import Marks, Span, names_in
+from dispatcher.engine.ledger.noticing import Noticer
+from dispatcher.engine.ledger.scopes import Scopes
+from dispatcher.engine.session import Session
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.disk import is_same_time, status_of
+from dispatcher.helpers.mentions import mentions_in
+from dispatcher.model import Input, TaskSpec
+from dispatcher.record.entries import Audited, Entry, Finding
+from dispatcher.record.rows import TaskState
+from dispatcher.record.values import GONE, Phase
+
+EDITED_SINCE = 1  # In the place of the time of a file that its user had changed before the audit.
+CATCH_ALLS = (".", "*", "**", "**/*")
+
+
+class _Attempt(NamedTuple):
+    span: Span
+    before: set[str] | None  # The names in its scope. None if its job left no marks.
+    after: set[str]
+    recent: set[str] | None = None  # Those that had been written since the run began, if its job has said.
+    is_whole: bool = True  # Its job has said when it ended.
+
+
+class Audit:
+    def __init__(self, session: Session, marks: Marks, scopes: Scopes, noticer: Noticer) -> None:
+        self._session, self._marks, self._scopes, self._noticer = session, marks, scopes, noticer
+        self._root = str(session.request.work_dir)
+
+    def of(self, tasks: Iterable[TaskState], is_prompt: bool = True) -> tuple[dict[TaskState, Finding], list[Entry]]:
+        """For attempts that are over. It `is_prompt` if a driver has been there since they ended."""
+        findings, entries, touched = {}, list[Entry](), dict[str, list[Input]]()
+        for task in (each for each in tasks if each.is_unaudited):
+            attempt = self._attempt_of(task)
+            if attempt is None:
+                findings[task] = Finding()
+                continue
+            if task.is_done and task.tree not in touched:
+                touched[task.tree] = self._touched_common(task.tree)
+            findings[task] = self._examine(task, attempt, touched.get(task.tree, ()), is_prompt)
+            entries += self._noticer.at_its_start(task, attempt.span.start, attempt.before)
+            if not attempt.is_whole and attempt.before is not None and self._session.record.writable:
+                self._marks.write_end(task, attempt.after, min(int(attempt.span.end), self._latest(task, attempt)))
+        return findings, [*entries, Audited({task.uid: found for task, found in findings.items()})] if findings else []
+
+    def so_far(self, task: TaskState) -> Finding:
+        """For one that may be at work."""
+        attempt = self._attempt_of(task)
+        return self._examine(task, attempt, (), is_prompt=True) if attempt else Finding()
+
+    def start_of(self, task: TaskState) -> float:
+        """Of its first attempt in its run's folder; 0 if that is not known."""
+        mark = self._marks.read(task, "0")
+        return mark.time if mark else 0
+
+    def _attempt_of(self, task: TaskState) -> _Attempt | None:
+        job = self._session.state.job_of(task)
+        assert job
+        is_live, told = task.phase is Phase.LIVE, job.attempts.get(task.number)
+        if told is None and not is_live and (job.exit or not job.claimed or job.closed is None) and not task.is_done:
+            return None
+        start, end = self._marks.read(task, "on") or self._marks.read(task, "0"), self._marks.read(task, "end")
+        if start and end:
+            return _Attempt(
+                Span(start.time, end.time), start.names, end.names, end.recent if end.recent or task.is_done else None
+            )
+        if start is None and told is None:
+            return None
+        span = self._marks.span_of(job, told.start if told else None) or Span(math.inf, math.inf)
+        if start:
+            span = Span(start.time, math.inf if is_live else self._marks.last_sign_of(job))
+        folder = f"{self._root}/{task.spec.folder}"
+        names = set(names_in(folder, self._scopes.of(task))) if self._marks.was_in_place(task) else set()
+        late = {name for name in names - (start.names if start else set()) if _time_of(f"{folder}/{name}") > span.end}
+        return _Attempt(span, start.names if start else None, names - late, is_whole=False)
+
+    def _latest(self, task: TaskState, attempt: _Attempt) -> int:
+        found = (status_of(f"{self._root}/{task.spec.folder}/{name}") for name in attempt.after)
+        return int(max((each.st_ctime_ns for each in found if each), default=attempt.span.start))
+
+    def _examine(self, task: TaskState, attempt: _Attempt, common: Sequence[Input], is_prompt: bool) -> Finding:
+        spec, made, rewrote, doubts = task.spec, dict[str, int](), dict[str, int](), dict[str, int]()
+        is_in_place = self._marks.was_in_place(task)
+        if is_in_place:
+            self._look_at_folder(task, attempt, made, rewrote)
+        if not attempt.is_whole and not is_prompt:  # Its user may have added these after the kill.
+            doubts.update((name, time) for name, time in made.items() if time and _is_only_read(spec, name))
+        for file in (each for each in spec.inputs if each.digest):
+            status = status_of(f"{self._root}/{spec.folder}/{file.path}")
+            if status is None:
+                if is_in_place and file.path not in attempt.after and file.path in (attempt.before or [file.path]):
+                    rewrote[file.path] = GONE
+            elif not is_untouched(file, status):
+                self._judge_input(task, attempt, file, status, rewrote, doubts)
+        for file in common:
+            self._judge_common_input(task, attempt, file, doubts)
+        unit = self._unit_of(task, {**dict(task.made), **made, **rewrote}) if is_in_place and not task.is_done else ()
+        return Finding(tuple(made.items()), tuple(rewrote.items()), tuple(doubts.items()), unit)
+
+    def _look_at_folder(
+        self, task: TaskState, attempt: _Attempt, made: dict[str, int], rewrote: dict[str, int]
+    ) -> None:
+        spec, folder, request = task.spec, f"{self._root}/{task.spec.folder}", self._session.request
+        inputs = {each.path.rstrip("/") for each in spec.inputs}
+        own = {name.rstrip("/") for name, _ in task.made}
+        scripts, messages = {posixpath.normpath(word) for word in mentions_in(spec.steps).run}, log.files_in_use()
+        for name in sorted(attempt.after - inputs):
+            status = status_of(f"{folder}/{name}")
+            if status is None or (status.st_dev, status.st_ino) in messages or paths.is_facade_log(name):
+                continue
+            if paths.covers(request.backward_common, paths.join(spec.folder, name)) and not paths.covers(
+                spec.writes, name
+            ):
+                continue
+            is_written, is_folder = attempt.span.holds(status), stat.S_ISDIR(status.st_mode)
+            if attempt.before is None:
+                is_new = is_written or (attempt.span.start == math.inf and is_declared(spec, name))
+            else:
+                is_new = name not in attempt.before
+            if is_folder and not os.path.islink(f"{folder}/{name}"):
+                made.update([(f"{name}/", 0)] if is_new else [])
+            elif is_new:
+                made[name] = (
+                    status.st_mtime_ns if status.st_mtime_ns <= attempt.span.end or is_written else EDITED_SINCE
+                )
+            elif is_written and not is_folder and name not in scripts and name not in spec.logs:
+                is_its_output = (name in own or is_declared(spec, name)) and not os.path.islink(f"{folder}/{name}")
+                (made if is_its_output else rewrote)[name] = status.st_mtime_ns
+        rewrote.update((name, GONE) for name in (attempt.before or set()) - attempt.after - own if name not in inputs)
+
+    def _judge_input(
+        self,
+        task: TaskState,
+        attempt: _Attempt,
+        file: Input,
+        status: os.stat_result,
+        rewrote: dict[str, int],
+        doubts: dict[str, int],
+    ) -> None:
+        spec, name, request = task.spec, file.path, self._session.request
+        if paths.covers(request.backward_common, paths.join(spec.folder, name)):
+            return
+        is_same = is_as_hashed(f"{self._root}/{spec.folder}/{name}", [file])
+        is_rewritten = bool(file.mtime) and not is_same_time(file.mtime, status.st_mtime_ns)
+        if attempt.span.holds(status) and (is_rewritten or not is_same):
+            if _says_that_it_writes(spec, name):
+                rewrote[name] = status.st_mtime_ns
+            elif _is_a_script(spec, name):
+                doubts.update([] if is_same else [(name, 0)])
+            elif request.options.allow_overlaps:
+                rewrote.update([] if is_same else [(name, status.st_mtime_ns)])
+            else:
+                doubts[name] = status.st_mtime_ns
+        elif status.st_ctime_ns < attempt.span.start:
+            doubts.update([] if is_same or name in dict(task.rewrote) else [(name, 0)])
+        elif name in attempt.recent if attempt.recent is not None else is_rewritten:
+            # Since the end. It may have been changed before too, and then put back.
+            doubts.update([] if _says_that_it_writes(spec, name) else [(name, 0)])
+
+    def _touched_common(self, tree: str) -> list[Input]:
+        outputs = self._session.request.backward_common
+        files = ((each, status_of(f"{self._root}/{each.path}")) for each in self._session.state.trees[tree].common)
+        touched = (each for each, status in files if each.digest and status and not is_untouched(each, status))
+        return [each for each in touched if not paths.covers(outputs, each.path)]
+
+    def _judge_common_input(self, task: TaskState, attempt: _Attempt, file: Input, doubts: dict[str, int]) -> None:
+        path, name = f"{self._root}/{file.path}", posixpath.relpath(file.path, task.spec.folder)
+        if (status := status_of(path)) is None or _says_that_it_writes(task.spec, name):
+            return
+        if not is_as_hashed(path, [file]):
+            if attempt.span.holds(status) and self._session.request.options.allow_overlaps:
+                return
+            is_unclear = attempt.span.holds(status) and not _is_a_script(task.spec, name)
+            doubts[name] = status.st_mtime_ns if is_unclear else 0
+        elif status.st_mtime_ns > attempt.span.end and not self._marks.busy_times().of_any_job(status):
+            doubts[name] = 0  # It may have been put back. While a job runs, its set-up may write the same file anew.
+
+    def _unit_of(self, task: TaskState, own: dict[str, int]) -> tuple[tuple[str, int], ...]:
+        spec = task.spec
+        there = {
+            name: time
+            for name, time in own.items()
+            if spec.checkpoints and os.path.isfile(f"{self._root}/{spec.folder}/{name}")
+        }
+        if not any(paths.covers(spec.checkpoints, name) for name in there):
+            return ()
+        return tuple(each for each in there.items() if paths.covers(spec.checkpoints + spec.results, each[0]))
+
+
+def is_declared(spec: TaskSpec, name: str) -> bool:
+    """An output such as `*` says nothing of any one file."""
+    return paths.covers((each for each in spec.writes if each not in CATCH_ALLS), name)
+
+
+def _says_that_it_writes(spec: TaskSpec, name: str) -> bool:
+    """Of an input. If it is listed by name, a wildcard among the outputs is not enough."""
+    if name in spec.forward:
+        return paths.covers((each for each in spec.writes if each != "." and not paths.is_glob(each)), name)
+    return not name.startswith("../") and paths.covers(spec.writes, name) and not _is_a_script(spec, name)
+
+
+def _is_only_read(spec: TaskSpec, name: str) -> bool:
+    return paths.covers(spec.forward, name) and not paths.covers(spec.writes, name) and not paths.is_cache(name)
+
+
+def _is_a_script(spec: TaskSpec, name: str) -> bool:
+    return any(posixpath.normpath(word) == name for word in mentions_in(spec.steps).run)
+
+
+def _time_of(path: str) -> float:
+    status = status_of(path)
+    return min(status.st_mtime_ns, status.st_ctime_ns) if status else 0

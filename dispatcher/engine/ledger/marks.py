@@ -1,0 +1,135 @@
+"""What jobs have left on a disk that the driver sees, to say when they ran and what a folder held: see script/marks.sh.
+
+Times are those of files, in nanoseconds, and are compared only with those of other files.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+import math
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from dispatcher.contexts.base import ShellContext
+from dispatcher.engine.ledger.scopes import WHOLE_FOLDER
+from dispatcher.engine.session import Session
+from dispatcher.engine.target import Target
+from dispatcher.helpers import paths
+from dispatcher.helpers.disk import all_below, status_of
+from dispatcher.record.rows import JobState, TaskState
+from dispatcher.script import layout
+
+_SECOND = 10**9
+_UNHEARD_FOR = 90 * _SECOND  # A job that is alive writes to its heartbeat more often.
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+
+    def holds(self, status: os.stat_result) -> bool:
+        """`mv` gives a file an old modification time, and a copy of the work dir a new change time."""
+        return self.start <= status.st_mtime_ns <= self.end or self.start <= status.st_ctime_ns <= self.end
+
+
+class Mark(NamedTuple):
+    tag: str
+    time: int
+    names: set[str]
+    recent: set[str]  # Those that had been written since the run began.
+
+
+class Marks:
+    def __init__(self, session: Session, target: Target) -> None:
+        self._session, self._target = session, target
+
+    def was_in_place(self, task: TaskState) -> bool:
+        """It may have run on another machine than today's."""
+        return self._target.context.in_place or self._target.run_named(task.run).local_folder.is_dir()
+
+    def read(self, task: TaskState, moment: str) -> Mark | None:
+        try:
+            with open(self._path(task.run, layout.mark(task.uid, moment)), "rb") as file:
+                time, (tag, *lines) = os.fstat(file.fileno()).st_mtime_ns, os.fsdecode(file.read()).split("\n")
+        except OSError:
+            return None
+        names = [line.replace("\x1f", "\n") for line in lines]
+        return Mark(
+            tag, time, {each[1:] for each in names if each[:1] == "/"}, {each[2:] for each in names if each[:1] == "+"}
+        )
+
+    def write_end(self, task: TaskState, names: Iterable[str], time: int) -> None:
+        """For an attempt that was killed. The next would take all that its user has put there since for its own."""
+        path = self._path(task.run, layout.mark(task.uid, "end"))
+        lines = (f"/{name}".replace("\n", "\x1f") for name in sorted(names, key=lambda name: name.split("/")))
+        with contextlib.suppress(OSError):
+            with open(path, "wb") as file:
+                file.write(os.fsencode("\n".join([task.tag, *lines, ""])))
+            os.utime(path, ns=(time, time))
+
+    def remove(self, task: TaskState) -> None:
+        for moment in ("0", "on", "end"):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._path(task.run, layout.mark(task.uid, moment)))
+
+    def last_sign_of(self, job: JobState) -> float:
+        """By when a job that is over had stopped for certain."""
+        found = [status_of(self._path(job.run, name)) for name in (layout.events(job.name), layout.heartbeat(job.name))]
+        latest = max((each.st_mtime_ns for each in found if each), default=math.inf)
+        return latest if job.exit else latest + _UNHEARD_FOR
+
+    def span_of(self, job: JobState, start: float | None) -> Span | None:
+        """From a time in its events to its end. The time of their file says how far the two clocks are apart."""
+        events = status_of(self._path(job.run, layout.events(job.name)))
+        if events is None or start is None:
+            return None
+        ahead = events.st_mtime_ns - job.last_event * _SECOND if events.st_size == job.offset else 0
+        slack = _SECOND / 20 if start % 1 else _SECOND  # An old bash gives whole seconds.
+        is_over = job.exit or job.closed is not None
+        return Span(start * _SECOND + ahead - slack, self.last_sign_of(job) if is_over else math.inf)
+
+    def busy_times(self) -> BusyTimes:
+        state = self._session.state
+        jobs = [job for job in list(state.jobs.values()) if state.is_open(job.run) and self._target.context.nearby]
+        spans = (self.span_of(job, job.earlier_spells[0][0] if job.earlier_spells else job.began) for job in jobs)
+        return BusyTimes(filter(None, spans))
+
+    def _path(self, run_id: str, name: str) -> str:
+        run, context = self._target.run_named(run_id), self._target.context
+        is_elsewhere = isinstance(context, ShellContext) and context.nearby and not run.local_folder.is_dir()
+        return f"{context.run_path(run) if is_elsewhere else run.local_folder}/{name}"  # type: ignore[attr-defined]
+
+
+class BusyTimes:
+    """When jobs of the run were at work."""
+
+    def __init__(self, spans: Iterable[Span]) -> None:
+        in_order = sorted(spans)
+        over = [each for each in in_order if each.end < math.inf]
+        self._starts, self._ends = (
+            [each.start for each in over],
+            list(itertools.accumulate((each.end for each in over), max)),
+        )
+        self._live_since = min((each.start for each in in_order if each.end == math.inf), default=math.inf)
+
+    def of_a_past_job(self, status: os.stat_result) -> bool:
+        times = ((time, bisect.bisect_right(self._starts, time)) for time in (status.st_mtime_ns, status.st_ctime_ns))
+        return any(begun and time <= self._ends[begun - 1] for time, begun in times)
+
+    def of_any_job(self, status: os.stat_result) -> bool:
+        return status.st_ctime_ns >= self._live_since or self.of_a_past_job(status)
+
+
+def names_in(folder: str, scope: Iterable[str]) -> Iterator[str]:
+    """As a mark would have them now."""
+    for pattern in scope:
+        is_a_name = os.path.lexists(f"{folder}/{pattern}")
+        for top in [pattern] if is_a_name else paths.glob_in(folder, pattern) if paths.is_glob(pattern) else ():
+            if (top,) != WHOLE_FOLDER:
+                yield top
+            if top == "." or not os.path.islink(f"{folder}/{top}"):
+                below = all_below(f"{folder}/{top}", but=lambda each: paths.is_in_ours(each.name))
+                yield from (each.path[len(folder) + 1 :].removeprefix("./") for each in below)

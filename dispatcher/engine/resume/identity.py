@@ -1,0 +1,93 @@
+"""Which recorded task a listed one is. Its name is its folder, its command and its occurrence; any other is new."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+from dispatcher.engine.request import OnChange, Options
+from dispatcher.engine.rules.overlap import Writers
+from dispatcher.model import TaskSpec
+from dispatcher.record.rows import TaskState
+from dispatcher.record.values import Phase
+from dispatcher.script.layout import TaskEnd
+
+LONGEST_COMMAND = 60
+
+
+def match(specs: Sequence[TaskSpec], recorded: Sequence[TaskState], options: Options) -> list[TaskState | None]:
+    """Each one's recorded version, or else the task in its folder whose place it takes, or may be said to."""
+    olds: list[TaskState | None] = [None] * len(specs)
+    free = dict.fromkeys(recorded)
+
+    def pair_by(name: Callable[[TaskSpec], Hashable]) -> None:
+        named: dict[Hashable, list[TaskState]] = defaultdict(list)
+        for task in reversed(free):
+            named[name(task.spec)].append(task)
+        for index, spec in enumerate(specs if named else ()):
+            if olds[index] is None and (occurrences := named.get(name(spec))):
+                olds[index] = old = occurrences.pop()
+                del free[old]
+
+    pair_by(lambda spec: (spec.folder, spec.steps, spec.outputs, spec.forward))  # So that their order does not matter.
+    pair_by(lambda spec: (spec.folder, spec.steps, spec.outputs))
+    pair_by(lambda spec: (spec.folder, spec.steps))
+    if None not in olds:
+        return olds
+    may_be_one = options.on_change is OnChange.KEEP
+    open_to_it = (task for task in free if task.is_unfinished or (may_be_one and task.is_listed and not task.completed))
+    writers = Writers(((task.spec, task) for task in open_to_it), not options.allow_overlaps)
+    for index, spec in enumerate(specs if writers else ()):
+        there = (task for task in writers.overlapping(spec) if task in free and task.spec.folder == spec.folder)
+        if olds[index] is None and (old := next(there, None)):
+            olds[index] = old
+            del free[old]
+    return olds
+
+
+def has_work_at_stake(task: TaskState, phase: Phase) -> bool:
+    """A task that has failed by itself is being mended, and what it has left is given up without a question."""
+    if phase in (Phase.COLLECTED, Phase.FINISHED) or (phase is Phase.LIVE and not task.is_failing):
+        return True
+    has_failed = task.attempt is not None and task.attempt.result in (TaskEnd.EXIT, TaskEnd.MISSING_OUTPUT)
+    return task.has_kept_work and not has_failed
+
+
+class Rivals:
+    """The other unfinished tasks that are no longer listed, and write where a new task or version would."""
+
+    def __init__(self, unlisted: Iterable[TaskState], elsewhere: Iterable[TaskState], options: Options) -> None:
+        """`elsewhere` are those of the work dir's other records."""
+        self._writers = Writers(((task.spec, task) for task in unlisted), not options.allow_overlaps)
+        under_way = (task for task in elsewhere if task.phase in (Phase.LIVE, Phase.FINISHED))
+        self._elsewhere = Writers(((task.spec, task) for task in under_way), with_undeclared=False)
+        self._answer = options.on_change
+        self.given_up: dict[TaskState, None] = {}
+        self.clashes: list[str] = []
+
+    def meet(self, spec: TaskSpec, old: TaskState | None) -> str:
+        """Returns why the user must be asked, if so."""
+        if self._answer is not OnChange.KEEP and (other := next(self._elsewhere.overlapping(spec), None)):
+            advice = ". That one is another run's, so 'rerun' cannot give it up: use `dispatcher cancel` first"
+            return self._clash(spec, other, advice)
+        for rival in self._writers.overlapping(spec):
+            if old and old.tree == rival.tree:
+                continue  # The two were listed together, so their user knows.
+            if self._answer is OnChange.RERUN or not has_work_at_stake(rival, rival.phase):
+                self.given_up[rival] = None
+            elif self._answer is None:
+                return self._clash(spec, rival)
+        return ""
+
+    def _clash(self, spec: TaskSpec, rival: TaskState, advice: str = "") -> str:
+        words = f"would write where the unfinished {describe(rival.spec)} writes"
+        self.clashes.append(f"{describe(spec)} {words}{advice}")
+        return f"it {words}"
+
+
+def describe(spec: TaskSpec) -> str:
+    command = "; ".join(spec.steps)
+    if len(command) > LONGEST_COMMAND:
+        half = LONGEST_COMMAND // 2
+        command = f"{command[:half]}...{command[-half:]}"
+    return f"task {spec.name or spec.folder} ({command!r})"

@@ -1,0 +1,61 @@
+"""The last look, when every task has ended: whether what they read has changed meanwhile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from dispatcher.engine.files.holding import Holding
+from dispatcher.engine.resume.decisions import UNCLEAR
+from dispatcher.engine.resume.edits import Edits
+from dispatcher.engine.resume.products import Products
+from dispatcher.engine.resume.reconcile import ANSWERS, questions
+from dispatcher.engine.resume.scan import Reader
+from dispatcher.engine.resume.undeclared import Undeclared, how_to_declare
+from dispatcher.engine.rules import parts
+from dispatcher.engine.session import Session
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.disk import disk_errors
+from dispatcher.model import TaskSpec
+from dispatcher.record.values import Phase
+
+_TWICE = "To be asked no more, give each task an output of its own, and gather those afterwards"
+
+
+def question_about(session: Session, holding: Holding) -> str:
+    """Empty if there is none."""
+    state = session.state
+    if not session.before.has_asked and all(task.moved_at <= session.before.changes for task in state.listed):
+        return ""  # They were looked at just now, as they were admitted.
+    products = Products(session, holding, state.listed)
+    undeclared = Undeclared(session, holding, products)
+    with disk_errors(session.request.work_dir):
+        lines = questions(_doubts(session, holding, products, undeclared))
+    session.record.add(*products.entries(), *undeclared.entries())
+    return "\n".join([*lines, f"The results are home, and may be of the earlier content. {ANSWERS}"]) if lines else ""
+
+
+def _doubts(
+    session: Session, holding: Holding, products: Products, undeclared: Undeclared
+) -> Iterator[tuple[TaskSpec, str, str]]:
+    request, reader = session.request, Reader(session, products)
+    edits, twice = Edits(session, holding, products, reader.common()[0]), parts.Writers(session.state)
+    for task in (each for each in session.state.listed if each.phase is Phase.COLLECTED):
+        spec = task.spec
+        changes = edits.of(task, spec._replace(inputs=reader.of_task(spec, task)[0]))
+        if changes.edited:
+            yield spec, f"{log.some(changes.edited, 3)} changed during the run", ""
+        elif changes.unclear:
+            yield spec, f"{log.some(changes.unclear, 3)} changed while it ran", UNCLEAR
+        elif changed := undeclared.changed(task, spec, task.index):
+            names = [path.removeprefix(paths.join(spec.folder, "")) for path in changed]
+            yield (
+                spec,
+                f"{log.some(names, 3)} (not declared) changed during the run",
+                f"To be asked no more, {how_to_declare(changed[0])}",
+            )
+        elif (
+            holding.jobs_share_a_tree
+            and (doubtful := twice.added_to_twice(task))
+            and not request.retries_in_its_folder(spec)
+        ):
+            yield spec, f"an earlier attempt may have added to {log.some(doubtful, 3)}", _TWICE

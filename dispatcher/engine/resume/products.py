@@ -1,0 +1,104 @@
+"""What tasks have made is not their input for having turned up in a folder or a pattern that they list."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Iterable
+
+from dispatcher.engine.files.holding import Holding
+from dispatcher.engine.ledger.audit import CATCH_ALLS, is_declared
+from dispatcher.engine.ledger.ledger import Class, Kind, Role
+from dispatcher.engine.ledger.marks import BusyTimes
+from dispatcher.engine.session import Session
+from dispatcher.helpers import paths
+from dispatcher.helpers.disk import status_of
+from dispatcher.model import TaskSpec
+from dispatcher.record.entries import Byproducts, Entry
+from dispatcher.record.rows import TaskState
+from dispatcher.record.values import Phase, StaleOutputs
+
+
+class Products:
+    """It is asked about files that were not among the inputs when those were last hashed."""
+
+    def __init__(self, session: Session, holding: Holding, ours: Iterable[TaskState | None]) -> None:
+        """`ours` are the recorded versions of the submission's tasks."""
+        self._state, self._request, self._holding = session.state, session.request, holding
+        self._books, self._ledger, self._ours = holding.books, holding.books.ledger, ours
+        self._byproducts: dict[str, int] = {}
+
+    def entries(self) -> list[Entry]:
+        return [Byproducts(self._byproducts)] if self._byproducts else []
+
+    def is_ours(self, task: TaskState | None) -> bool:
+        return task is not None and task in self._versions_of_ours
+
+    def of_task(self, spec: TaskSpec, task: TaskState | None, name: str, status: os.stat_result) -> bool:
+        path, options = paths.join(spec.folder, name), self._request.options
+        if name in spec.logs and not self._holding.has_copies:
+            return True
+        found = self._ledger.classify(path, task)
+        if found.role is not Role.REWROTE and (
+            found.is_own or (found.kind is Kind.EDITED and paths.covers(spec.writes, name))
+        ):
+            return options.stale_outputs is StaleOutputs.MOVE or paths.covers(spec.writes, name)
+        if found.kind is Kind.OTHERS:
+            is_replaced = (
+                is_declared(spec, name) and found.role in (Role.RESULT, Role.DECLARED) and not options.allow_overlaps
+            )
+            return is_replaced or (found.writer is None and found.role is not Role.COMMON) or self._is_common(found)
+        if task is None or not self._holding.has_originals:
+            return False
+        if task.phase is Phase.LIVE and not self._holding.has_copies:  # Its audit is yet to come.
+            return status.st_ctime_ns >= (self._books.audit.start_of(task) or (0 if task.attempt else math.inf))
+        return not self._books.scopes.is_alone(task) and self.is_a_byproduct(path, status)
+
+    def of_any_task(self, path: str, status: os.stat_result) -> bool:
+        """The same for the common inputs."""
+        found = self._ledger.classify(path, None)
+        if self.is_a_common_output(path, found):
+            return True
+        if found.writing and found.role is not Role.REWROTE:
+            return self.is_ours(found.writer) or (found.kind is Kind.OTHERS and found.writer is None)
+        return self._holding.has_originals and self.is_a_byproduct(path, status)
+
+    def is_a_common_output(self, path: str, found: Class) -> bool:
+        """As the submission's own jobs have left it."""
+        if not paths.covers(self._request.backward_common, path):
+            return False
+        is_on_its_way = self._state.common_fetching or self.may_be_a_jobs(path)
+        return is_on_its_way or self._is_common(found)
+
+    def is_a_byproduct(self, path: str, status: os.stat_result) -> bool:
+        """Where no task is alone, there is only its time to go by. A job that is still at work leaves that open."""
+        if self._is_within_reach(path) and self.busy.of_a_past_job(status):
+            self._byproducts[path] = 0 if path.endswith("/") else status.st_mtime_ns
+        return path in self._byproducts
+
+    def may_be_a_jobs(self, path: str) -> bool:
+        status = status_of(os.path.join(self._request.work_dir, path)) if self._is_within_reach(path) else None
+        return status is not None and self.busy.of_any_job(status)
+
+    def _is_within_reach(self, path: str) -> bool:
+        """Of jobs. An absolute path is one outside the work dir."""
+        return not self._holding.has_copies or os.path.isabs(path)
+
+    def _is_common(self, found: Class) -> bool:
+        return (
+            found.kind is Kind.OTHERS and found.role is Role.COMMON and (not found.writer or self.is_ours(found.writer))
+        )
+
+    @functools.cached_property
+    def busy(self) -> BusyTimes:
+        return self._books.marks.busy_times()
+
+    @functools.cached_property
+    def _versions_of_ours(self) -> set[TaskState]:
+        return {version for task in self._ours if task for version in self._ledger.versions_of(task)}
+
+
+def is_only_swept_in(listed: Iterable[str], name: str) -> bool:
+    """By a pattern such as `*`, which says nothing of any one file."""
+    return not paths.covers((each for each in listed if each not in CATCH_ALLS), name)

@@ -1,0 +1,74 @@
+"""Tasks of the awkward sorts. Each is a script, which depends on all that a user can change."""
+
+from dataclasses import dataclass
+
+# Under dispatcher, $CONTROL is set. A task then notes its starts and ends, waits at its gate, and fails if told to.
+LIBRARY = """
+tell() { [ -z "${CONTROL:-}" ] || echo "$1 $name $$" >>"$CONTROL/ledger"; }
+half_way() {
+    [ -n "${CONTROL:-}" ] || return 0
+    if [ -e "$CONTROL/gates/$name" ]; then
+        tell waits
+        while [ -e "$CONTROL/gates/$name" ]; do sleep 0.03; done
+    fi
+    if rm "$CONTROL/failures/$name" 2>/dev/null; then tell fails; exit 1; fi
+}
+"""
+_HEAD = """set -e
+. {library}
+name={name} word={word}
+value="$word $1 $(cat $name.in) $T ${{U:-}} $2"
+tell starts
+"""
+BODIES = {
+    "appends": 'echo "1 $value" >>$name.out; half_way; echo "2 $value" >>$name.out',
+    "skips": 'if [ ! -e $name.out ]; then echo "1 $value" >$name.out; half_way; echo "2 $value" >>$name.out; fi',
+    "has_scratch": 'mkdir -p tmp; echo "1 $value" >>tmp/x; half_way; echo "2 $value" >>tmp/x; cp tmp/x $name.out',
+    "rewrites": (
+        'echo "twice($(cat $name.state))" >$name.new; mv $name.new $name.state; half_way\n'
+        'echo "$(cat $name.state) $value" >$name.out'
+    ),
+    "checkpoints": (
+        "n=$(cat $name.restart 2>/dev/null || echo 0)\n"
+        'while [ "$n" -lt 4 ]; do n=$((n + 1)); echo "$n $value" >>$name.out\n'
+        "echo $n >$name.new; mv $name.new $name.restart; [ $n != 2 ] || half_way; done"
+    ),
+    "has_steps": 'cat $name.first >>$name.out; half_way; echo "2 $value" >>$name.out',
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    folder: str
+    sort: str
+    everything: bool = False  # `*` for its inputs and its outputs.
+    version: int = 0
+
+    def path(self, ending):
+        return f"{self.folder}/{self.name}.{ending}"
+
+    def script(self, library, word):
+        return _HEAD.format(library=library, name=self.name, word=word) + BODIES[self.sort] + "\ntell ends\n"
+
+    def steps(self, helper):
+        main = f'sh {self.name}.sh v{self.version} "$(sh {helper})"'
+        first = f'echo "first $(cat {self.name}.in) $T $(sh {helper})" >>{self.name}.first'
+        return [first, main] if self.sort == "has_steps" else [main]
+
+    def declaration(self, helper, in_place, state_is_an_output):
+        """In place, nobody declares the script."""
+        name = self.name
+        inputs, outputs = [f"{name}.in", *([] if in_place else [f"{name}.sh"])], [f"{name}.out"]
+        if self.sort == "rewrites":
+            inputs.append(f"{name}.state")
+            outputs += [f"{name}.state"] if state_is_an_output else []
+        if self.sort == "has_steps" and self.folder != name:
+            outputs.append(f"{name}.first")
+        return {
+            "command": self.steps(helper),
+            "task_work_path": self.folder,
+            "forward_files": ["*"] if self.everything else inputs,
+            "backward_files": ["*"] if self.everything else outputs,
+            "checkpoint_files": [f"{name}.restart"] if self.sort == "checkpoints" else [],
+        }

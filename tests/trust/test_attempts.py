@@ -1,0 +1,100 @@
+"""An attempt starts afresh or goes on, never half of each."""
+
+import pytest
+
+from dispatcher import ChangeError, Task, TasksFailedError
+from tests.trust.habits import NO_RETRY, everywhere, on_a_disk
+
+FAILS_ONCE = '[ "$DISPATCHER_ATTEMPT" != 1 ]'
+DOUBLES = "echo $(($(cat n) * 2)) >new; mv new n"
+
+
+@everywhere
+def test_a_retry_finds_nothing_of_the_attempt_before(held):
+    held.run([held.task("t", command=f"mkdir tmp; echo 1 >>out; {FAILS_ONCE}; echo 2 >>out")])
+    assert held.read("t/out") == "1\n2\n"
+
+
+@everywhere
+def test_with_retry_from_folder_it_finds_all(held):
+    held.run([held.task("t", command=f"echo 1 >>out; {FAILS_ONCE}")], {"strategy": {"retry_from": "folder"}})
+    assert held.read("t/out") == "1\n1\n"
+
+
+@everywhere
+def test_a_retry_reads_its_input_as_it_was(held):
+    held.write("t/n", "21\n")
+    held.run([Task(f"{DOUBLES}; {FAILS_ONCE}", "t", ["n"], ["n"])])
+    assert held.read("t/n") == "42\n"
+
+
+@on_a_disk
+@pytest.mark.parametrize(("second", "firsts"), [("echo 2 >>b", 1), ("echo 2 >>a", 2)])
+def test_a_finished_step_is_kept_unless_the_failed_one_has_changed_its_file(held, second, firsts):
+    steps = [f"{held.note('first')}; echo 1 >>a; touch b0", f"{second}; {FAILS_ONCE}; cat [ab] >out"]
+    held.run([Task(steps, "t", [], ["out"])])
+    assert (held.read("t/out"), held.ran()) == ("1\n2\n", {"first": firsts})
+
+
+def test_in_place_a_task_that_has_spoilt_a_file_of_its_users_is_not_tried_again(lazy):
+    lazy.write("t/n", "21\n")
+    tasks = [Task(f"{DOUBLES}; [ -e {lazy.shared}/go ]; cp n out", "t", [], ["out"])]
+    with pytest.raises(TasksFailedError, match="not tried again, as n changed"):
+        lazy.run(tasks)
+    lazy.open()
+    with pytest.raises(ChangeError, match="it has rewritten n, and cannot start afresh"):
+        lazy.run(tasks, on_change="rerun")
+    lazy.write("t/n", "21\n")
+    lazy.run(tasks)
+    assert lazy.read("t/out") == "42\n"
+
+
+@everywhere
+@pytest.mark.parametrize(("answer", "result"), [("keep", "84\n"), ("rerun", "42\n")])
+def test_a_new_version_asks_before_it_reads_what_the_old_one_made_of_an_input(held, answer, result):
+    held.write("t/n", "21\n")
+    held.write("t/other", "a")
+    tasks = [Task(f"{held.note('t')}; {DOUBLES}", "t", ["n", "other"], ["n"])]
+    for _ in range(2):
+        held.run(tasks)
+    held.write("t/other", "b")
+    with pytest.raises(ChangeError, match="other changed, and it had rewritten n"):
+        held.run(tasks)
+    held.run(tasks, on_change=answer)
+    held.run(tasks)
+    assert (held.read("t/n"), held.ran()) == (result, {"t": 2})
+
+
+@on_a_disk
+def test_a_finished_step_does_not_go_on_under_another_environment_unasked(held):
+    tasks = [Task(["echo $T >a", f"[ -e {held.shared}/go ]; echo $T | cat a - >out"], "t", [], ["out"])]
+    with pytest.raises(TasksFailedError):
+        held.run(tasks, {"envs": {"T": "300"}}, NO_RETRY)
+    held.open()
+    with pytest.raises(ChangeError, match="the environment changed"):
+        held.run(tasks, {"envs": {"T": "500"}})
+    held.run(tasks, {"envs": {"T": "500"}}, on_change="rerun")
+    assert held.read("t/out") == "500\n500\n"
+
+
+@pytest.mark.parametrize(("answer", "result"), [("keep", "mine\nnew\n"), ("rerun", "new\n")])
+def test_in_place_it_asks_before_a_command_appends_to_a_file_that_no_task_made(lazy, answer, result):
+    lazy.write("t/out", "mine\n")
+    tasks = [Task("echo new >>out", "t", [], ["out"])]
+    with pytest.raises(ChangeError, match="out is there already"):
+        lazy.run(tasks)
+    lazy.run(tasks, on_change=answer)
+    assert lazy.read("t/out") == result
+
+
+def test_a_row_that_a_failed_attempt_added_to_a_common_output_is_not_let_pass(lab):
+    tasks, common = [lab.task("t", f"echo row >>../table; {FAILS_ONCE}")], {"backward_common_files": ["table"]}
+    for _ in range(2):
+        with pytest.raises(ChangeError, match="an earlier attempt may have added to table"):
+            lab.run(tasks, submission=common)
+    lab.run(tasks, submission=common, on_change="keep")
+
+
+def test_in_place_that_row_is_set_aside(lazy):
+    lazy.run([lazy.task("t", f"echo row >>../table; {FAILS_ONCE}")], submission={"backward_common_files": ["table"]})
+    assert lazy.read("table") == "row\n"
