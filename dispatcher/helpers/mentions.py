@@ -37,6 +37,8 @@ def mentions_in(steps: tuple[str, ...]) -> Mentions:
             ]
             if operands and operands[0] in _WRITE_ALL | _WRITE_LAST:
                 written.update(operands[1:] if operands[0] in _WRITE_ALL else operands[-1:])
+            if operands[:1] == ["sed"] and any(each.startswith(("-i", "--in-place")) for each in operands):
+                written.add(operands[-1])
             if operands[:2] == ["tee", "-a"]:
                 appended.update(operands[2:])
             for before, word in zip(["", *words], words, strict=False):

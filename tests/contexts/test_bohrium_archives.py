@@ -10,8 +10,9 @@ import zipfile
 
 import pytest
 
-from dispatcher import ConfigError, FileError, RemoteError, Task
+from dispatcher import ConfigError, RemoteError, Task
 from dispatcher.contexts.bohrium import bundle, oss, storage
+from dispatcher.errors import FileError
 from tests.backends.bohrium import serving
 from tests.standins import bohrium as standin
 from tests.support.waiting import until

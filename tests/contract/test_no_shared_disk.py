@@ -6,7 +6,8 @@ import threading
 
 import pytest
 
-from dispatcher import FileError, Task
+from dispatcher import Task
+from dispatcher.errors import FileError
 from tests.backends import aws, bohrium
 
 pytestmark = pytest.mark.cloud

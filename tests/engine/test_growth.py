@@ -8,9 +8,10 @@ import pytest
 from dispatcher import ChangeError, Task, TasksFailedError
 from dispatcher.contexts.transfer import Inbox
 from dispatcher.engine.commands import logs
-from dispatcher.engine.files import holding, in_place
+from dispatcher.engine.files import holding
+from dispatcher.engine.ledger.audit import Audit
 from dispatcher.engine.loop import submitter
-from dispatcher.engine.resume import overlap
+from dispatcher.engine.rules import overlap
 from dispatcher.record import entries
 from dispatcher.record.journal import Journal
 from dispatcher.script import render
@@ -84,7 +85,7 @@ def test_a_large_intent_that_went_ahead_in_several_lines_rebuilds_a_lost_record(
 
 def test_in_place_results_gather_while_many_common_inputs_would_be_looked_at_for_each(lazy, monkeypatch):
     monkeypatch.setattr(holding, "PAUSE_PER_COMMON_INPUT", 1000)
-    looks = calls_of(monkeypatch, in_place.Drift, "examine")
+    looks = calls_of(monkeypatch, Audit, "_touched_common")
     lazy.write("model")
     lazy.run(lazy.tasks(4, "sleep 0.1"), {"group_size": 0}, submission={"forward_common_files": ["model"]})
     assert len(looks) in (1, 2)

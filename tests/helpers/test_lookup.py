@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dispatcher.engine.resume import overlap
+from dispatcher.engine.rules import overlap
 from dispatcher.helpers import lookup, paths
 from dispatcher.model import TaskSpec
 

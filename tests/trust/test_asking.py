@@ -1,9 +1,9 @@
 """When it cannot tell, it asks."""
 
 import pytest
-from dispatcher.engine.resume.overlap import Writers
 
 from dispatcher import ChangeError, Task
+from dispatcher.engine.rules.overlap import Writers
 from dispatcher.model import TaskSpec
 from tests.support.waiting import until
 from tests.trust.habits import everywhere, files_in, leave_home, leave_running, let_jobs_end, on_a_disk, stage

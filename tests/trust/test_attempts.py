@@ -3,7 +3,8 @@
 import pytest
 
 from dispatcher import ChangeError, Task, TasksFailedError
-from tests.trust.habits import NO_RETRY, everywhere, on_a_disk
+from tests.support.killing import kill_job
+from tests.trust.habits import NO_RETRY, everywhere, leave_running, on_a_disk
 
 FAILS_ONCE = '[ "$DISPATCHER_ATTEMPT" != 1 ]'
 DOUBLES = "echo $(($(cat n) * 2)) >new; mv new n"
@@ -98,3 +99,13 @@ def test_a_row_that_a_failed_attempt_added_to_a_common_output_is_not_let_pass(la
 def test_in_place_that_row_is_set_aside(lazy):
     lazy.run([lazy.task("t", f"echo row >>../table; {FAILS_ONCE}")], submission={"backward_common_files": ["table"]})
     assert lazy.read("table") == "row\n"
+
+
+@on_a_disk
+def test_a_task_whose_job_was_killed_starts_afresh(held):
+    tasks = [held.task("t", command=f"echo 1 >>out; {held.note('wrote')}; {held.gate()}")]
+    leave_running(held, tasks, "wrote")
+    kill_job(held.record.tasks()[0].job_id)
+    held.open()
+    held.run(tasks, machine={"filesystem_grace": 0.5})
+    assert (held.read("t/out"), held.ran()["t"]) == ("1\n", 2)

@@ -84,9 +84,14 @@ class Admission:
             if recovery.adopt_orphan(session.record, site.target, Kin(specs)):
                 refresh(driver)
                 decided = self._decide(specs, is_moving)
-            elif session.record.writable and not site.holding.has_copies and not driver.state.runs:
-                recovery.wait_for_forgotten_jobs(session, site.target)
+            elif self._may_have_forgotten_jobs() and recovery.wait_for_forgotten_jobs(session, site.target):
+                decided = self._decide(specs, is_moving)
         return decided
+
+    def _may_have_forgotten_jobs(self) -> bool:
+        return (
+            self._session.record.writable and not self._driver.site.holding.has_copies and not self._session.state.runs
+        )
 
     def _decide(self, specs: Sequence[TaskSpec], is_moving: bool) -> Reconciliation:
         session, site, state = self._session, self._driver.site, self._session.state

@@ -52,7 +52,8 @@ class Audit:
                 touched[task.tree] = self._touched_common(task.tree)
             findings[task] = self._examine(task, attempt, touched.get(task.tree, ()), is_prompt)
             entries += self._noticer.at_its_start(task, attempt.span.start, attempt.before)
-            if not attempt.is_whole and attempt.before is not None and self._session.record.writable:
+            was_killed = not attempt.is_whole and attempt.before is not None
+            if was_killed and self._marks.was_in_place(task) and self._session.record.writable:
                 self._marks.write_end(task, attempt.after, min(int(attempt.span.end), self._latest(task, attempt)))
         return findings, [*entries, Audited({task.uid: found for task, found in findings.items()})] if findings else []
 
@@ -155,7 +156,10 @@ class Audit:
             return
         is_same = is_as_hashed(f"{self._root}/{spec.folder}/{name}", [file])
         is_rewritten = bool(file.mtime) and not is_same_time(file.mtime, status.st_mtime_ns)
-        if attempt.span.holds(status) and (is_rewritten or not is_same):
+        if attempt.span.start == math.inf:  # Nothing is left to say when it ran.
+            is_its_own = not is_same and _says_that_it_writes(spec, name) and self._marks.was_in_place(task)
+            rewrote.update([(name, status.st_mtime_ns)] if is_its_own else [])
+        elif attempt.span.holds(status) and (is_rewritten or not is_same):
             if _says_that_it_writes(spec, name):
                 rewrote[name] = status.st_mtime_ns
             elif _is_a_script(spec, name):
@@ -206,10 +210,10 @@ def is_declared(spec: TaskSpec, name: str) -> bool:
 
 
 def _says_that_it_writes(spec: TaskSpec, name: str) -> bool:
-    """Of an input. If it is listed by name, a wildcard among the outputs is not enough."""
-    if name in spec.forward:
+    """Of an input. If it is listed by name, or the command reads it, a wildcard among the outputs is not enough."""
+    if name in spec.forward or _is_among(mentions_in(spec.steps).read, name):
         return paths.covers((each for each in spec.writes if each != "." and not paths.is_glob(each)), name)
-    return not name.startswith("../") and paths.covers(spec.writes, name) and not _is_a_script(spec, name)
+    return not name.startswith("../") and paths.covers(spec.writes, name)
 
 
 def _is_only_read(spec: TaskSpec, name: str) -> bool:
@@ -217,7 +221,11 @@ def _is_only_read(spec: TaskSpec, name: str) -> bool:
 
 
 def _is_a_script(spec: TaskSpec, name: str) -> bool:
-    return any(posixpath.normpath(word) == name for word in mentions_in(spec.steps).run)
+    return _is_among(mentions_in(spec.steps).run, name)
+
+
+def _is_among(words: Iterable[str], name: str) -> bool:
+    return any(posixpath.normpath(word) == name for word in words)
 
 
 def _time_of(path: str) -> float:

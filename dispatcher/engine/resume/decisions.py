@@ -28,7 +28,7 @@ from dispatcher.record.entries import Row
 from dispatcher.record.rows import Stock, TaskState
 from dispatcher.record.values import Cancel, Ending, Phase
 
-UNCLEAR = "If a task writes to it, name it in backward_files as well, and this is not asked again"
+UNCLEAR = "If it was the task that wrote to it, name it in backward_files as well, and this is not asked again"
 _UNDER_WAY = (Phase.LIVE, Phase.FINISHED)
 
 
@@ -255,7 +255,7 @@ class Decider:
         if self.request.options.allow_overlaps or self.answer is OnChange.KEEP or goes_on:
             return decision
         originals = [each for each in old.spec.inputs if each.path in rewritten and self.holding.originals.has(each)]
-        undeclared = [] if old.is_done else own_rewritings(old, self.request)
+        undeclared = [] if old.is_done else own_rewritings(old, self.request, with_unclear=False)
         if lost := sorted({*rewritten, *undeclared} - {each.path for each in originals}):
             return _ask_for_originals(lost)
         if rewritten and old.is_done and not (self.answer or self.request.options.rerun):
@@ -275,7 +275,9 @@ class Decider:
         if not old.rewrote or old.is_done or case.phase is Phase.LIVE or old.has_kept_work or goes_on:
             return None
         restorable = {each.path for each in old.spec.inputs if self.holding.originals.has(each)}
-        if not (lost := [name for name in own_rewritings(old, self.request) if name not in restorable]):
+        if not (
+            lost := [name for name in own_rewritings(old, self.request, with_unclear=False) if name not in restorable]
+        ):
             return None
         return case.replace("it goes on") if self.answer is OnChange.KEEP else _ask_for_originals(lost)
 

@@ -129,9 +129,9 @@ class Edits:
         return Patterns((spec.folder, each) for spec in unfinished for each in spec.results if each not in CATCH_ALLS)
 
 
-def own_rewritings(task: TaskState, request: Request) -> list[str]:
+def own_rewritings(task: TaskState, request: Request, with_unclear: bool = True) -> list[str]:
     """The user's files that an attempt has changed, or may have, and that are still as it left them."""
-    changed: Files = (*task.rewrote, *(each for each in task.doubts if each[1]))
+    changed: Files = (*task.rewrote, *(each for each in task.doubts if each[1] and with_unclear))
     return [name for name, time in changed if not paths.is_cache(name) and _is_as_left(request, task, name, time)]
 
 

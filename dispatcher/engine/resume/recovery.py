@@ -110,15 +110,18 @@ def adopt_orphan(record: Record, target: Target, kin: Kin) -> bool:
     return True
 
 
-def wait_for_forgotten_jobs(session: Session, target: Target) -> None:
-    """In place, the run's folder goes with a deleted record. Its jobs stop when they see that their claims are gone."""
+def wait_for_forgotten_jobs(session: Session, target: Target) -> bool:
+    """In place, the run's folder goes with a deleted record. Its jobs stop when they see that their claims are gone.
+
+    Returns whether there were any.
+    """
     prefix, deadline = run_prefix(session.state.home), session.now() + FORGOTTEN_JOBS_PATIENCE
     known = {run for other in outline.all_in(session.record.work_dir) for run in other.runs}
     for look in itertools.count():
         running = (job for job in target.outage.wait_out(target.machine.list_jobs) if job.presence is Presence.RUNNING)
         found = ((job.id, re.search(rf"{prefix}[0-9a-f]{{8}}(?=-)", job.name)) for job in running)
         if not (ids := [job_id for job_id, run in found if run and run[0] not in known]):
-            return
+            break
         if session.now() > deadline:
             raise RecordError(
                 f"jobs {log.some(ids, 20)} of a deleted record are still at work in this folder: cancel them"
@@ -126,6 +129,7 @@ def wait_for_forgotten_jobs(session: Session, target: Target) -> None:
         if not look:
             log.warn(f"the record of jobs {log.some(ids, 20)} has been deleted; waiting for them to stop")
         session.pause(1 + look / 4)
+    return look > 0
 
 
 def absorb(record: Record, other: Record, kin: Kin) -> None:

@@ -17,7 +17,7 @@ half_way() {
 _HEAD = """set -e
 . {library}
 name={name} word={word}
-value="$word $1 $(cat $name.in) $T ${{U:-}} $2"
+value="$word $1 $3 $T ${{U:-}} $2"
 tell starts
 """
 BODIES = {
@@ -52,7 +52,7 @@ class Task:
         return _HEAD.format(library=library, name=self.name, word=word) + BODIES[self.sort] + "\ntell ends\n"
 
     def steps(self, helper):
-        main = f'sh {self.name}.sh v{self.version} "$(sh {helper})"'
+        main = f'sh {self.name}.sh v{self.version} "$(sh {helper})" "$(cat {self.name}.in)"'
         first = f'echo "first $(cat {self.name}.in) $T $(sh {helper})" >>{self.name}.first'
         return [first, main] if self.sort == "has_steps" else [main]
 

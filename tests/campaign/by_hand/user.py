@@ -146,7 +146,9 @@ class User:
         self._oracle.precious = {
             text: what for text, what in self._oracle.precious.items() if text in here or "plot" in text
         }
+        forgotten = self._world.waiting().values() if self._holding == "place" else ()
         self.start()
+        wait_for(lambda: not any(map(self._world.processes.has, forgotten)), 10, PAUSE)
 
     def purge(self):
         self._settle()
