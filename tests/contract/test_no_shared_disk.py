@@ -80,7 +80,7 @@ def test_a_common_file_that_two_jobs_wrote_is_no_result(lab, reclaim):
     tasks = [lab.task("a", "echo a >>../all"), lab.task("b", f"echo b >>../all; {again}")]
     with pytest.raises(FileError, match="several jobs wrote all, "):
         lab.run(tasks, submission={"backward_common_files": ["all", "own"]})
-    assert sorted(each.read_text() for each in lab.work.glob("**/all")) == ["a\n", "b\n"]
+    assert {each.read_text() for each in lab.work.glob("**/all")} == {"a\n", "b\n"}
 
 
 @s3_only

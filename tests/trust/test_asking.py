@@ -92,7 +92,7 @@ def test_in_place_a_wildcard_output_does_not_pass_an_edit_off_as_the_tasks_own(l
     if has_ended:
         lazy.open()
         until(lambda: not lazy.live_jobs())
-    with pytest.raises(ChangeError, match=r"in \(as it ran\) changed"):
+    with pytest.raises(ChangeError, match="in changed while it ran"):
         lazy.run(tasks)
     lazy.open()
     lazy.run(tasks, on_change="rerun")
