@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-_NUMBER = r"(\d{1,18}(?:\.\d+)?)"  # More digits are a slip, and could overflow.
+_NUMBER = r"(\d{1,18}(?:\.\d+)?|\.\d+)"  # More digits are a slip, and could overflow.
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _TERM = re.compile(_NUMBER + r"\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*")
 _CLOCK = re.compile(r"(?:(\d{1,18})-)?(\d{1,18})(?::(\d{1,2}))?(?::(\d{1,2}))?")

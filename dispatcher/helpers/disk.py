@@ -154,7 +154,7 @@ def digest_of_file(path: str) -> str:
 
 def is_equal(one: str, other: str) -> bool:
     filecmp.clear_cache()  # It goes by names and times, and an incoming file's name is used again and again.
-    return os.path.isfile(other) and filecmp.cmp(one, other, shallow=False)
+    return os.path.isfile(one) and os.path.isfile(other) and filecmp.cmp(one, other, shallow=False)
 
 
 def identity_of(folder: Path) -> str:

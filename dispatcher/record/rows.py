@@ -78,6 +78,7 @@ class TaskState(_Row):
     # What few tasks have, or have for long.
     part: Part | None = None
     new_key: str = ""  # If the hash in its uid no longer holds.
+    forerunner: str = ""  # The family of the task with another command whose place it has taken.
     is_dropped: bool = False  # Another version has taken its place, or it has left the record.
     is_open: bool = False  # In a pool's list, and not known to be claimed.
     is_failing: bool = False  # Ended without success, in a job that is live.
@@ -119,6 +120,11 @@ class TaskState(_Row):
     def key(self) -> str:
         """The content hash; identical tasks are told apart by a suffix."""
         return self.new_key or self.uid.partition(".")[2]
+
+    @property
+    def family(self) -> str:
+        """What it has in common with the versions and commands whose work it replaces."""
+        return self.forerunner or self.first_uid
 
     @property
     def run(self) -> str:

@@ -1,5 +1,7 @@
 """An attempt starts afresh or goes on, never half of each."""
 
+import os
+
 import pytest
 
 from dispatcher import ChangeError, Task, TasksFailedError
@@ -43,7 +45,7 @@ def test_in_place_a_task_that_has_spoilt_a_file_of_its_users_is_not_tried_again(
     with pytest.raises(TasksFailedError, match="not tried again, as n changed"):
         lazy.run(tasks)
     lazy.open()
-    with pytest.raises(ChangeError, match="it has rewritten n, and cannot start afresh"):
+    with pytest.raises(ChangeError, match="it has rewritten or removed n, and cannot start afresh"):
         lazy.run(tasks, on_change="rerun")
     lazy.write("t/n", "21\n")
     lazy.run(tasks)
@@ -109,3 +111,63 @@ def test_a_task_whose_job_was_killed_starts_afresh(held):
     held.open()
     held.run(tasks, machine={"filesystem_grace": 0.5})
     assert (held.read("t/out"), held.ran()["t"]) == ("1\n", 2)
+
+
+@on_a_disk
+@pytest.mark.parametrize("outputs", [["res"], ["res/*.dat"], ["res/e.dat"], ["*"]])
+def test_a_new_command_with_the_same_lists_finds_nothing_of_the_old_one(held, outputs):
+    def run(value, **options):
+        command = f"mkdir -p res; [ -e mesh ] || echo {value} >mesh; cat mesh >>res/e.dat"
+        held.run([Task(command, "t", ["*"], outputs)], **options)
+
+    held.write("t/in")
+    run(300)
+    if outputs == ["*"]:
+        with pytest.raises(ChangeError, match="its command is new"):
+            run(400)
+    run(400, on_change="rerun" if outputs == ["*"] else None)
+    run(400)
+    assert held.read("t/res/e.dat") == "400\n"
+
+
+@pytest.mark.parametrize("folders", [(".", "."), ("a", "a/b")])
+def test_in_place_scratch_files_go_in_shared_and_nested_folders_too(lazy, folders):
+    commands = ["cat 0.in >>0.tmp; cp 0.tmp 0.out", "cat 1.in >>1.tmp; cp 1.tmp 1.out"]
+    if folders[1] != ".":
+        lazy.write("a/b/run.sh", commands[1])
+        commands[1] = "sh run.sh"
+    tasks = [Task(commands[n], folder, [f"{n}.in"], [f"{n}.out"]) for n, folder in enumerate(folders)]
+    for text in "12":
+        for n, folder in enumerate(folders):
+            lazy.write(f"{folder}/{n}.in", text)
+        lazy.run(tasks)
+    assert [lazy.read(f"{folder}/{n}.out") for n, folder in enumerate(folders)] == ["2", "2"]
+
+
+def test_in_place_it_asks_about_a_scratch_file_that_has_been_touched(lazy):
+    tasks = [lazy.task("t", command="ln -s ../p POT; [ -e mesh ] || cp in mesh; cat mesh POT >out")]
+    lazy.write("p", "p")
+    lazy.run(tasks)
+    os.utime(lazy.work / "t/mesh", (2e9, 2e9))
+    lazy.write("t/in", "u")
+    with pytest.raises(ChangeError, match="mesh is there already"):
+        lazy.run(tasks)
+    lazy.run(tasks, on_change="rerun")
+    assert lazy.read("t/out") == "up"
+
+
+@pytest.mark.parametrize(("arrow", "asks"), [(">>", True), (">", False)])
+def test_in_place_a_new_version_asks_if_the_old_one_added_to_a_file_of_its_users(lazy, arrow, asks):
+    lazy.write("t/trajectory", "0")
+    lazy.write("t/run.sh", f"cat in {arrow}trajectory; cp trajectory out")
+    tasks = [lazy.task("t", command="sh run.sh")]
+    lazy.run(tasks)
+    lazy.write("t/in", "u")
+    assert [each.action for each in lazy.submission(tasks).plan().tasks] == ["ask" if asks else "run"]
+
+
+def test_in_place_an_input_that_the_command_writes_to_by_name_is_put_back(lazy):
+    lazy.write("t/n", "21\n")
+    for rerun in (False, False, True):
+        lazy.run([Task(f"{DOUBLES}; cp n out", "t", ["n"], ["out"])], rerun=rerun)
+        assert lazy.read("t/out") == "42\n"

@@ -88,3 +88,14 @@ def test_a_second_run_looks_once_at_each_noticed_file_and_at_no_later_one(lazy, 
     monkeypatch.setattr(os, "stat", lambda path, **more: looks.append(str(path)) or stat(path, **more))
     lazy.run(tasks)
     assert [looks.count(path) for path in (*early, late)] == [1] * 20 + [0]
+
+
+def test_a_plot_that_is_drawn_again_after_each_result_is_no_change(lazy):
+    tasks = [lazy.task("t")]
+    for text in "abc":
+        lazy.write("t/in", text)
+        lazy.run(tasks)
+        lazy.write("t/plot.png", text)
+        lazy.write("t/notes.md", text)
+        lazy.run(tasks)
+    assert lazy.ran() == {"t": 3}

@@ -98,16 +98,19 @@ class Admission:
         session.derived.clear()
         session.record.add(*site.holding.books.audit.of([*state.unaudited, *state.finished], is_prompt=False)[1])
         admitted = dict.fromkeys(state.listed[: session.admitted])
-        olds = identity.match(
-            specs, [task for task in state.tasks.values() if task not in admitted], session.request.options
-        )
+        recorded, options = [task for task in state.tasks.values() if task not in admitted], session.request.options
+        olds = identity.match(specs, recorded, options)
+        forerunners = identity.forerunners(specs, olds, recorded, options, site.holding.has_copies)
         products = Products(session, site.holding, [*admitted, *olds])
-        on_disk = scan.scan(session, products, specs, olds)
+        on_disk = scan.scan(session, products, specs, olds, forerunners)
+        forerunners = {session.admitted + index: task for index, task in forerunners.items()}
         briefing.check_overlaps(self._driver, on_disk)
         if site.holding.has_copies:
             on_disk.require()
         return reconcile(
-            session, site.holding, Circumstances(on_disk, olds, products, self._failed, is_moving, site.target.stock)
+            session,
+            site.holding,
+            Circumstances(on_disk, olds, forerunners, products, self._failed, is_moving, site.target.stock),
         )
 
     def _begin(self, decided: Reconciliation) -> None:

@@ -179,11 +179,9 @@ class WayMaker:
         if not self._options.allow_overlaps and not (
             task.attempt and self._session.request.retries_in_its_folder(spec)
         ):
-            unknown = [] if task.job else unknown_work(spec, self._session.request, self._holding)
-            if unknown and self._options.on_change is OnChange.KEEP:
-                return
-            yield from unknown
-            for name in (each for each in spec.results if each not in spec.logs and each not in spec.checkpoints):
+            unknown = [] if task.job else unknown_work(spec, task, self._session.request, self._holding)
+            yield from unknown if self._options.on_change is not OnChange.KEEP else ()
+            for name in (each for each in spec.results if each not in (*spec.logs, *spec.checkpoints, *unknown)):
                 is_a_file = os.path.isfile(f"{folder}/{name}") and not os.path.islink(f"{folder}/{name}")
                 if is_a_file and paths.join(spec.folder, name) not in self._common_inputs:
                     yield name
@@ -237,28 +235,31 @@ class WayMaker:
         return found
 
 
-def unknown_work(spec: TaskSpec, request: Request, holding: Holding) -> list[str]:
+def unknown_work(spec: TaskSpec, task: TaskState | None, request: Request, holding: Holding) -> list[str]:
     """In place: files that a task would build on, which may be its user's, or those of a run whose record is gone.
 
-    They are the outputs that its command appends to, or checkpoint files with the outputs that go with them.
+    They are the outputs that its command appends to, checkpoint files with the outputs that go with them, and the
+    undeclared files of its earlier versions that have been touched since.
     """
-    if holding.has_copies or request.options.allow_overlaps or not (spec.checkpoints or ">>" in "".join(spec.steps)):
+    if holding.has_copies or request.options.allow_overlaps:
         return []
+    ledger, spared = holding.books.ledger, {*spec.logs, *(each.path for each in spec.inputs)}
+    made = {name for version in (ledger.versions_of(task) if task else ()) for name, _ in version.made} - spared
+    undeclared = (name for name in made if not paths.covers(spec.writes, name) and not paths.is_cache(name))
+    touched = sorted(
+        name for name in undeclared if ledger.classify(paths.join(spec.folder, name), task).kind is Kind.EDITED
+    )
 
     def unknown(patterns: Iterable[str]) -> list[str]:
         found = (each for pattern in patterns for each in paths.expand(f"{request.work_dir}/{spec.folder}", pattern))
-        spared = {*spec.logs, *(each.path for each in spec.inputs)}
         names = (name for name, status in found if status.st_size and not name.endswith("/") and name not in spared)
-        return [
-            name
-            for name in names
-            if holding.books.ledger.classify(paths.join(spec.folder, name), None) == (Kind.USERS, None)
-        ]
+        return [name for name in names if ledger.classify(paths.join(spec.folder, name), None) == (Kind.USERS, None)]
 
     declared = [each for each in spec.results if each not in CATCH_ALLS]
     if (saved := unknown(spec.checkpoints)) and (outputs := unknown(declared)):
-        return sorted({*saved, *outputs})
-    return unknown(sorted(mentions_in(spec.steps).appended.intersection(declared)))
+        return sorted({*touched, *saved, *outputs})
+    appended = mentions_in(spec.steps).appended if ">>" in "".join(spec.steps) else ()
+    return touched + unknown(each for each in declared if each in appended)
 
 
 def _is_named(spec: TaskSpec, name: str) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Container, Iterable
 from dispatcher.engine.ledger.ledger import is_as_hashed
 from dispatcher.helpers import paths
 from dispatcher.helpers.disk import disk_errors, files_below, make_folders
+from dispatcher.helpers.mentions import mentions_in
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.record import Record
 
@@ -23,8 +24,9 @@ class Originals:
 
     def keep_for(self, spec: TaskSpec) -> None:
         """Before a task that has the user's own files starts."""
-        for file in (each for each in spec.inputs if each.digest and paths.covers(spec.writes, each.path)):
-            if file.size <= (SMALL if file.path in spec.writes else SMALL_IF_SWEPT_IN):
+        named = {*spec.writes, *map(os.path.normpath, mentions_in(spec.steps).written)} if spec.inputs else ()
+        for file in (each for each in spec.inputs if each.digest):
+            if file.path in named or (file.size <= SMALL_IF_SWEPT_IN and paths.covers(spec.writes, file.path)):
                 self.keep(f"{self._work_dir}/{spec.folder}/{file.path}", [file])
 
     def keep(self, path: str, hashed: Iterable[Input]) -> None:

@@ -204,6 +204,10 @@ class Audit:
         return tuple(each for each in there.items() if paths.covers(spec.checkpoints + spec.results, each[0]))
 
 
+def is_a_catch_all(patterns: Iterable[str]) -> bool:
+    return any(each in CATCH_ALLS for each in patterns)
+
+
 def is_declared(spec: TaskSpec, name: str) -> bool:
     """An output such as `*` says nothing of any one file."""
     return paths.covers((each for each in spec.writes if each not in CATCH_ALLS), name)
@@ -211,6 +215,8 @@ def is_declared(spec: TaskSpec, name: str) -> bool:
 
 def _says_that_it_writes(spec: TaskSpec, name: str) -> bool:
     """Of an input. If it is listed by name, or the command reads it, a wildcard among the outputs is not enough."""
+    if _is_among(mentions_in(spec.steps).written, name):
+        return True
     if name in spec.forward or _is_among(mentions_in(spec.steps).read, name):
         return paths.covers((each for each in spec.writes if each != "." and not paths.is_glob(each)), name)
     return not name.startswith("../") and paths.covers(spec.writes, name)

@@ -108,7 +108,7 @@ class Ledger:
 
     def versions_of(self, task: TaskState) -> list[TaskState]:
         """Itself, and those that it has taken the place of, in any record."""
-        earlier = [*self._past.get(task.first_uid, ()), *self._past.get((task.spec.folder, task.spec.steps), ())]
+        earlier = [*self._past.get(task.family, ()), *self._past.get((task.spec.folder, task.spec.steps), ())]
         return list(dict.fromkeys([task, *earlier]))
 
     def began(self, task: TaskState) -> float:
@@ -130,11 +130,11 @@ class Ledger:
 
     @until_next_admission
     def _past(self) -> dict[object, list[TaskState]]:
-        """The versions that are not this record's current ones, by their first uid and by their name."""
+        """The versions that are not listed in this record, by their family and by their name."""
         found: dict[object, list[TaskState]] = defaultdict(list)
-        ours = (task for task in self._session.state.versions if task.is_dropped)
+        ours = (task for task in self._session.state.versions if not task.is_listed)
         for task in (*ours, *(task for state in self.neighbours for task in state.versions if task.job or task.files)):
-            found[task.first_uid].append(task)
+            found[task.family].append(task)
             found[task.spec.folder, task.spec.steps].append(task)
         return dict(found)
 
@@ -213,7 +213,8 @@ def is_same_task(one: TaskState | None, other: TaskState | None) -> bool:
     if one is None or other is None:
         return False
     has_its_name = (one.spec.folder, one.spec.steps) == (other.spec.folder, other.spec.steps)
-    return one.first_uid == other.first_uid or (has_its_name and not (one.is_listed and other.is_listed))
+    is_alike = has_its_name or one.family == other.family
+    return one.first_uid == other.first_uid or (is_alike and not (one.is_listed and other.is_listed))
 
 
 def is_as_hashed(file: str, inputs: Sequence[Input]) -> bool:

@@ -35,8 +35,11 @@ SMALL = 1 << 20  # A larger file goes by its size and time,
 SMALL_IF_NAMED = 64 << 20  # unless a command names it.
 MOST_HASHED = 256 << 20  # Of one folder.
 
-# Editors, tools and file systems make these as they please.
-_CLUTTER = re.compile(r"__pycache__|\.DS_Store|nohup\.out|dpdispatcher\.log|tag_failure_\d+|\.nfs.*|.*\.sw.|.*~|\.?#.*")
+# Editors, tools and file systems make these as they please, and the last are notes.
+_CLUTTER = re.compile(
+    r"__pycache__|\.DS_Store|nohup\.out|dpdispatcher\.log|tag_failure_\d+|\.nfs.*|.*\.sw.|.*~|\.?#.*|.*\.(md|ipynb)"
+)
+_PICTURE = re.compile(r".*\.(png|pdf|svg|jpe?g|gif|eps|html)", re.IGNORECASE)
 _SET_BY_THE_JOB = re.compile(r"(SLURM|PBS|LSB|SGE|(DP)?DISPATCHER)_.*|(OLD)?PWD|TMPDIR|HOSTNAME|REMOTE_ROOT")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 
@@ -219,7 +222,9 @@ class Noticer:
         )
         if is_declared or not self._counts_for_all(path, status):
             return False
-        if not is_named and (is_clutter or f"{self._root}/{path}" in self._descriptions):
+        if not is_named and (
+            is_clutter or f"{self._root}/{path}" in self._descriptions or self._is_a_plot(task, path, status)
+        ):
             return False
         found = self._ledger.classify(path, task)
         if found.role is Role.REWROTE or found.kind is Kind.USERS:
@@ -228,6 +233,17 @@ class Noticer:
         return found.kind is Kind.OTHERS and (
             is_named or (found.writer is not None and self._ledger.began(found.writer) < self._ledger.began(task))
         )
+
+    def _is_a_plot(self, task: TaskState, path: str, status: os.stat_result) -> bool:
+        """A picture that is newer than a result which the task has made without it."""
+        notices = self._session.state.notices
+        for version in self._ledger.versions_of(task)[1:] if _PICTURE.fullmatch(path) else ():
+            is_newer = any(0 < mtime <= status.st_mtime_ns for _, mtime in version.files)
+            if is_newer and not any(
+                each.path == path for key in version.noticed or () for each in notices.get(key, ())
+            ):
+                return True
+        return False
 
     def _counts_for_all(self, path: str, status: os.stat_result) -> bool:
         request = self._session.request

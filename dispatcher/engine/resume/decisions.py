@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.files.making_way import unknown_work
 from dispatcher.engine.request import OnChange
 from dispatcher.engine.resume import hashes
-from dispatcher.engine.resume.edits import Changes, Edits, own_rewritings
+from dispatcher.engine.resume.afresh import Afresh, Question
+from dispatcher.engine.resume.edits import Changes, Edits
 from dispatcher.engine.resume.finished import Results
 from dispatcher.engine.resume.identity import Rivals, describe, has_work_at_stake
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.resume.scan import Scan
-from dispatcher.engine.resume.undeclared import Undeclared, how_to_declare
+from dispatcher.engine.resume.undeclared import Undeclared, words_for
 from dispatcher.engine.rules import parts
 from dispatcher.engine.session import Session
 from dispatcher.helpers import log, paths
@@ -28,7 +28,7 @@ from dispatcher.record.entries import Row
 from dispatcher.record.rows import Stock, TaskState
 from dispatcher.record.values import Cancel, Ending, Phase
 
-UNCLEAR = "If it was the task that wrote to it, name it in backward_files as well, and this is not asked again"
+UNCLEAR = "'rerun' has the task read it as it is now. If the task writes to it itself, name it in backward_files too"
 _UNDER_WAY = (Phase.LIVE, Phase.FINISHED)
 
 
@@ -88,6 +88,7 @@ class _Case:
 class Circumstances(NamedTuple):
     scan: Scan
     olds: Sequence[TaskState | None]  # The listed tasks' recorded versions.
+    forerunners: Mapping[int, TaskState]  # By position. See `identity.forerunners`.
     products: Products
     failed_before: set[TaskState]  # The failures that the user has had a chance to see.
     moving: bool  # To another machine.
@@ -99,7 +100,7 @@ class Decider:
 
     def __init__(self, session: Session, holding: Holding, circumstances: Circumstances) -> None:
         self.request, self.state, self.holding, self.before = session.request, session.state, holding, session.before
-        self.scan, olds, products, self.failed_before, self.moving, self.stock = circumstances
+        self.scan, olds, self._forerunners, products, self.failed_before, self.moving, self.stock = circumstances
         self.answer, ledger = self.request.options.on_change, holding.books.ledger
         ours = {*olds, *self.state.listed[: session.admitted]}
         self.unlisted = [task for task in self.state.tasks.values() if task not in ours]
@@ -109,6 +110,7 @@ class Decider:
         self._busy_since = _busy_since(unfinished + elsewhere)
         self.edits = Edits(session, holding, products, self.scan.common)
         self.undeclared = Undeclared(session, holding, products)
+        self.afresh = Afresh(session, holding, self.undeclared)
         self.results = Results(session, ledger, products, holding.has_copies)
         self.rivals = Rivals(unfinished, elsewhere, self.request.options)
         settings = self.before.settings
@@ -126,9 +128,11 @@ class Decider:
         self.incomplete: list[str] = []  # The absent outputs of tasks that count as finished.
 
     def decide(self, index: int, spec: TaskSpec, key: str, old: TaskState | None) -> Decision:
-        decision = self._decide_again(index, spec, key, old) if old else self._decide_new(spec)
-        if decision.treatment is Treatment.RUN and not (old and old.job):
-            decision = self._if_it_would_build_on_unknown_work(spec) or decision
+        forerunner = self._forerunners.get(index)
+        decision = self._decide_again(index, spec, key, old) if old else self._decide_new(spec, forerunner)
+        is_unsubmitted = decision.treatment is Treatment.RUN and (decision.version or not (old and old.job))
+        if is_unsubmitted and (question := self.afresh.question_about_its_folder(spec, old, forerunner)):
+            decision = _asking(question)
         if old and old.cancel and decision.version:  # Its new version is cancelled too.
             decision = decision._replace(treatment=Treatment.FAILED, reason=_CANCELLED[old.cancel].reason)
         if decision.version and (reason := self.rivals.meet(spec, old)):
@@ -141,17 +145,9 @@ class Decider:
             return False
         return task.job is None or self._busy_since.get(task.spec.folder, 0) < task.job_created
 
-    def _if_it_would_build_on_unknown_work(self, spec: TaskSpec) -> Decision | None:
-        if self.answer or not (names := unknown_work(spec, self.request, self.holding)):
-            return None
-        advice = "With 'keep' the task goes on with what is there, and 'rerun' sets that aside first"
-        return Decision(
-            Treatment.ASK, f"{log.some(names, 3)} is there already, made by no recorded task", advice=advice
-        )
-
-    def _decide_new(self, spec: TaskSpec) -> Decision:
+    def _decide_new(self, spec: TaskSpec, forerunner: TaskState | None) -> Decision:
         earlier = self._results_of_unlisted_tasks
-        if earlier and (names := [name for name in spec.outputs if (spec.folder, name) in earlier]):
+        if names := [name for name in spec.outputs if forerunner or (spec.folder, name) in earlier]:
             return Decision(
                 Treatment.RUN, f"a new command, which will replace {log.some(names, 3)}", spec, replaces=True
             )
@@ -175,7 +171,7 @@ class Decider:
             or self._if_it_cannot_start_afresh(case)
             or self._keep_old_version(case)
         )
-        return self._afresh(case, decision) if decision.version else decision
+        return self._with_originals(case, decision) if decision.version else decision
 
     def _case(self, index: int, spec: TaskSpec, key: str, old: TaskState) -> _Case:
         phase = Phase.PENDING if self.moving and old.phase in _UNDER_WAY else old.phase
@@ -240,46 +236,24 @@ class Decider:
             if changed and self.answer is OnChange.KEEP:
                 self.to_notice.append(old)
             elif changed:
-                names = [path.removeprefix(paths.join(old.spec.folder, "")) for path in changed]
-                reason, advice = (
-                    f"{log.some(names, 3)} (not declared) changed",
-                    f"To be asked no more, {how_to_declare(changed[0])}",
-                )
+                reason, advice = words_for(changed, old.spec)
                 return case.replace(reason) if self.answer else Decision(Treatment.ASK, reason, advice=advice)
         return None
 
-    def _afresh(self, case: _Case, decision: Decision) -> Decision:
-        """A new version needs its inputs as they were before the old one rewrote them, unless its user says not."""
-        old, rewritten = case.old, case.changes.rewritten
-        goes_on = self.request.retries_in_its_folder(old.spec) and not old.is_done and not old.spec.checkpoints
-        if self.request.options.allow_overlaps or self.answer is OnChange.KEEP or goes_on:
-            return decision
-        originals = [each for each in old.spec.inputs if each.path in rewritten and self.holding.originals.has(each)]
-        undeclared = [] if old.is_done else own_rewritings(old, self.request, with_unclear=False)
-        if lost := sorted({*rewritten, *undeclared} - {each.path for each in originals}):
-            return _ask_for_originals(lost)
-        if rewritten and old.is_done and not (self.answer or self.request.options.rerun):
-            advice = "With 'keep' it goes on from what it has written, and 'rerun' puts back what was there"
-            return Decision(
-                Treatment.ASK, f"{decision.reason}, and it had rewritten {log.some(rewritten, 3)}", advice=advice
-            )
+    def _if_it_cannot_start_afresh(self, case: _Case) -> Decision | None:
+        if case.phase is Phase.LIVE or not (question := self.afresh.question_before_a_retry(case.old)):
+            return None
+        return case.replace("it goes on") if self.answer is OnChange.KEEP else _asking(question)
+
+    def _with_originals(self, case: _Case, decision: Decision) -> Decision:
+        originals = self.afresh.originals_for(case.old, case.changes.rewritten, decision.reason)
+        if isinstance(originals, Question):
+            return _asking(originals)
         if not originals:
             return decision
         self.to_restore.append(case.index)
         inputs = {each.path: each for each in (*case.as_new.inputs, *originals)}
         return decision._replace(version=case.as_new._replace(inputs=tuple(inputs[name] for name in sorted(inputs))))
-
-    def _if_it_cannot_start_afresh(self, case: _Case) -> Decision | None:
-        """An attempt has changed a file of its user's, of which there is no copy."""
-        old, goes_on = case.old, self.request.retries_in_its_folder(case.old.spec)
-        if not old.rewrote or old.is_done or case.phase is Phase.LIVE or old.has_kept_work or goes_on:
-            return None
-        restorable = {each.path for each in old.spec.inputs if self.holding.originals.has(each)}
-        if not (
-            lost := [name for name in own_rewritings(old, self.request, with_unclear=False) if name not in restorable]
-        ):
-            return None
-        return case.replace("it goes on") if self.answer is OnChange.KEEP else _ask_for_originals(lost)
 
     def _if_result_is_gone(self, case: _Case) -> Decision | None:
         old = case.old
@@ -393,9 +367,8 @@ class Decider:
         return None
 
 
-def _ask_for_originals(names: list[str]) -> Decision:
-    advice = "Put it back as it was, or say 'keep' to have the task read it as it is now"
-    return Decision(Treatment.ASK, f"it has rewritten {log.some(names, 3)}, and cannot start afresh", advice=advice)
+def _asking(question: Question) -> Decision:
+    return Decision(Treatment.ASK, question.reason, advice=question.advice)
 
 
 def _is_one_result(name: str, spec: TaskSpec) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
+from dispatcher.engine.ledger.audit import is_a_catch_all
 from dispatcher.engine.request import OnChange, Options
 from dispatcher.engine.rules.overlap import Writers
+from dispatcher.helpers import paths
 from dispatcher.model import TaskSpec
 from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Phase
@@ -43,6 +45,40 @@ def match(specs: Sequence[TaskSpec], recorded: Sequence[TaskState], options: Opt
             olds[index] = old
             del free[old]
     return olds
+
+
+def forerunners(
+    specs: Sequence[TaskSpec],
+    olds: Sequence[TaskState | None],
+    recorded: Iterable[TaskState],
+    options: Options,
+    has_copies: bool,
+) -> dict[int, TaskState]:
+    """For new tasks, by position: the one that is home and differs only in its command. All that it made is replaced.
+
+    Any other task that is home is an earlier stage, whose files stay unless the new one names them as its outputs.
+    """
+    new = [index for index, old in enumerate(olds) if old is None]
+    if not new or options.allow_overlaps or options.on_change is OnChange.KEEP:
+        return {}
+    taken, home = set(olds), dict[Hashable, TaskState]()
+    for task in (each for each in recorded if each not in taken and each.phase is Phase.COLLECTED):
+        spec, written = task.spec, dict(task.files + task.rewrote)
+        is_one_of_a_chain = any(each.path in written for each in spec.inputs if each.path in spec.results)
+        is_out_of_sight = has_copies and is_a_catch_all(spec.results) and not is_a_catch_all(spec.forward)
+        if spec.results and not is_one_of_a_chain and not is_out_of_sight:
+            home[spec.folder, spec.forward, spec.results] = task
+    in_folder = Counter(spec.folder for spec in specs) if home else Counter()
+    found = ((index, home.get((specs[index].folder, specs[index].forward, specs[index].results))) for index in new)
+    return {
+        index: task
+        for index, task in found
+        if task and (in_folder[task.spec.folder] == 1 or not _has_patterns(task.spec))
+    }
+
+
+def _has_patterns(spec: TaskSpec) -> bool:
+    return any(each == "." or paths.is_glob(each) for each in spec.results)
 
 
 def has_work_at_stake(task: TaskState, phase: Phase) -> bool:
@@ -86,8 +122,12 @@ class Rivals:
 
 
 def describe(spec: TaskSpec) -> str:
+    return f"task {spec.name or spec.folder} ({command_of(spec)})"
+
+
+def command_of(spec: TaskSpec) -> str:
     command = "; ".join(spec.steps)
     if len(command) > LONGEST_COMMAND:
         half = LONGEST_COMMAND // 2
         command = f"{command[:half]}...{command[-half:]}"
-    return f"task {spec.name or spec.folder} ({command!r})"
+    return repr(command)

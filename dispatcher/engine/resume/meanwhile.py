@@ -10,10 +10,10 @@ from dispatcher.engine.resume.edits import Edits
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.resume.reconcile import ANSWERS, questions
 from dispatcher.engine.resume.scan import Reader
-from dispatcher.engine.resume.undeclared import Undeclared, how_to_declare
+from dispatcher.engine.resume.undeclared import Undeclared, words_for
 from dispatcher.engine.rules import parts
 from dispatcher.engine.session import Session
-from dispatcher.helpers import log, paths
+from dispatcher.helpers import log
 from dispatcher.helpers.disk import disk_errors
 from dispatcher.model import TaskSpec
 from dispatcher.record.values import Phase
@@ -47,12 +47,8 @@ def _doubts(
         elif changes.unclear:
             yield spec, f"{log.some(changes.unclear, 3)} changed while it ran", UNCLEAR
         elif changed := undeclared.changed(task, spec, task.index):
-            names = [path.removeprefix(paths.join(spec.folder, "")) for path in changed]
-            yield (
-                spec,
-                f"{log.some(names, 3)} (not declared) changed during the run",
-                f"To be asked no more, {how_to_declare(changed[0])}",
-            )
+            reason, advice = words_for(changed, spec)
+            yield spec, f"{reason} during the run", advice
         elif (
             holding.jobs_share_a_tree
             and (doubtful := twice.added_to_twice(task))

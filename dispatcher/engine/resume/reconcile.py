@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.resume import hashes
 from dispatcher.engine.resume.decisions import Circumstances, Decider, Decision, Treatment
+from dispatcher.engine.resume.identity import command_of
 from dispatcher.engine.session import Session
 from dispatcher.errors import ChangeError
 from dispatcher.helpers import log, paths
@@ -59,11 +60,16 @@ def questions(asked: Iterable[tuple[TaskSpec, str, str]]) -> list[str]:
     """Each task comes with a reason, and perhaps advice."""
     names, advice = defaultdict(list), dict[str, None]()
     for spec, reason, words in asked:
-        names[reason].append(spec.name or spec.folder)
+        names[reason].append(spec)
         advice[words] = None
-    lines = [f"{reason}, for {log.count(len(each), 'task')} ({log.some(each, 3)})" for reason, each in names.items()]
+    lines = [f"{reason}, for {log.count(len(each), 'task')} ({_names_of(each)})" for reason, each in names.items()]
     more = [f"and {len(lines) - MOST_NAMED:,} more like these"] if len(lines) > MOST_NAMED else []
     return [*lines[:MOST_NAMED], *more, *[f"{words}." for words in advice if words][:MOST_NAMED]]
+
+
+def _names_of(specs: Sequence[TaskSpec]) -> str:
+    is_told_by_folder = len({spec.folder for spec in specs} - {"."}) == len(specs)
+    return log.some([spec.name or (spec.folder if is_told_by_folder else command_of(spec)) for spec in specs], 3)
 
 
 def reconcile(session: Session, holding: Holding, circumstances: Circumstances) -> Reconciliation:
@@ -78,6 +84,7 @@ class _Reconciler:
         self.admitted = dict.fromkeys(self.state.listed[: self.start])
         self.keys = hashes.keys_of(self.specs, self.scan.common, earlier=(task.key for task in self.admitted))
         self.olds, self.products, self.has_copies = circumstances.olds, circumstances.products, holding.has_copies
+        self.forerunners = circumstances.forerunners
         self.decider = Decider(session, holding, circumstances)
 
     def run(self) -> Reconciliation:
@@ -155,7 +162,13 @@ class _Reconciler:
         for index, spec in fresh.items():
             uids[index], old = f"{tree}.{self.keys[index]}", self.olds[index]
             rows.append(Row(uids[index], old.first_uid if old else "", self.keys[index], 0, spec))
-        return [*added, *map(entries.TasksAdded, Row.batches(rows))]
+        added += map(entries.TasksAdded, Row.batches(rows))
+        families = {
+            uids[index - self.start]: task.family
+            for index, task in self.forerunners.items()
+            if index - self.start in fresh
+        }
+        return [*added, *([entries.Succeeding(families)] if families else [])]
 
     def _fit(self, tree: Tree, fresh: dict[int, TaskSpec]) -> bool:
         """Only a pure addition, in folders of its own, may join a tree: it must meet no other task's files."""

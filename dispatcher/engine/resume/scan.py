@@ -45,7 +45,13 @@ class Scan:
         return lines
 
 
-def scan(session: Session, products: Products, specs: Sequence[TaskSpec], olds: Sequence[TaskState | None]) -> Scan:
+def scan(
+    session: Session,
+    products: Products,
+    specs: Sequence[TaskSpec],
+    olds: Sequence[TaskState | None],
+    forerunners: Mapping[int, TaskState],
+) -> Scan:
     request, result = session.request, Scan()
     reader, links = Reader(session, products, not request.options.rerun), Links(str(request.work_dir))
     with disk_errors(request.work_dir):
@@ -55,7 +61,7 @@ def scan(session: Session, products: Products, specs: Sequence[TaskSpec], olds: 
         folders = [spec.folder for spec in specs]
         links.require_targets(folders)
         for index, spec in enumerate(specs):
-            inputs, lacking = reader.of_task(spec, olds[index])
+            inputs, lacking = reader.of_task(spec, olds[index] or forerunners.get(index))
             result.specs.append(spec._replace(inputs=inputs))
             if lacking:
                 where = request.work_dir / spec.folder

@@ -6,13 +6,14 @@ import functools
 import hashlib
 import os
 import posixpath
+from collections.abc import Sequence
 
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.ledger.ledger import Kind, Role
 from dispatcher.engine.ledger.noticing import A_VALUE, INDEX
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.session import Session
-from dispatcher.helpers import paths
+from dispatcher.helpers import log, paths
 from dispatcher.helpers.disk import digest_of
 from dispatcher.helpers.mentions import is_a_script, mentions_in
 from dispatcher.model import Input, TaskSpec
@@ -43,6 +44,16 @@ class Undeclared:
                     found.append(before.path)
         return found
 
+    def has_grown(self, task: TaskState, name: str) -> bool:
+        path, notices = paths.join(task.spec.folder, name), self._session.state.notices
+        pairs = (
+            (each, self._now(each, 0, "")) for key in task.noticed or () for each in notices[key] if each.path == path
+        )
+        return any(
+            now and before.size and not before.digest.startswith("@") and self._has_only_grown(before, now)
+            for before, now in pairs
+        )
+
     def _differences_in(self, key: str, index: int, profile: str) -> list[tuple[Input, Input | None]]:
         pairs = [
             (each, self._now(each, index if each.path == INDEX else 0, profile))
@@ -62,12 +73,15 @@ class Undeclared:
             return found.role is not Role.RESULT or not found.writer or ledger.began(found.writer) > ledger.began(task)
         if task.is_unaudited and name in dict((so_far := self._books.audit.so_far(task)).made + so_far.rewrote):
             return True
-        if now is None:
-            return found.writing is not None or self._was_set_aside(path)
-        if before.executable or is_a_script(path) or not self._products.may_be_a_jobs(path):
-            return False
+        is_a_program = before.executable or is_a_script(path)
         is_named = any(posixpath.normpath(word) == name for word in mentions_in(spec.steps).read)
-        is_anyones = not (is_named or name.startswith(("../", "/")) or self._books.scopes.is_alone(task))
+        is_anyones = not (
+            is_a_program or is_named or name.startswith(("../", "/")) or self._books.scopes.is_alone(task)
+        )
+        if now is None:
+            return is_anyones or found.writing is not None or self._was_set_aside(path)
+        if is_a_program or not self._products.may_be_a_jobs(path):
+            return False
         if not (is_anyones or self._has_only_grown(before, now)):
             return False
         self._products.is_a_byproduct(path, os.stat(os.path.join(self._root, path)))
@@ -85,9 +99,12 @@ class Undeclared:
             return digest_of(hashlib.sha256(file.read(before.size))) == before.digest
 
 
-def how_to_declare(changed: str) -> str:
-    if changed == INDEX:
-        return "give each task its own number in its command"
-    if changed.startswith("$"):
-        return "write the value itself in envs"
-    return "list the file in forward_files or forward_common_files"
+def words_for(changed: Sequence[str], spec: TaskSpec) -> tuple[str, str]:
+    """The reason for the question, and how never to be asked it again."""
+    names = log.some([path.removeprefix(paths.join(spec.folder, "")) for path in changed], 3)
+    how = "list the file in forward_files or forward_common_files, or move it away if the task does not read it"
+    if changed[0].startswith("$"):
+        how = (
+            "give each task its own number in its command" if changed[0] == INDEX else "write the value itself in envs"
+        )
+    return f"{names} (not declared) changed", f"To be asked no more, {how}"

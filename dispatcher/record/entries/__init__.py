@@ -62,6 +62,7 @@ from dispatcher.record.entries.tasks import (
     Renewed,
     Revoked,
     Row,
+    Succeeding,
     TasksAdded,
     TasksAmended,
     TreeAdded,
@@ -117,6 +118,7 @@ __all__ = [
     "Sent",
     "Sighting",
     "Stopping",
+    "Succeeding",
     "Synced",
     "TaskClaims",
     "TasksAdded",
@@ -133,7 +135,7 @@ AnyEntry = (
     | (Claims | Draining | Events | Intended | Judged | Offered | Seen | Stopping | TaskClaims)
     | (Arrived | Collected | CommonCollected | CommonFetching | Fetching | LogOffsets | LogsCollected | Sent)
     | (Cancelled | CheckpointsCollected | Named | PartsDue | Synced | Uncollected)
-    | (Audited | Byproducts | Noticed | PartsCleared | PartsKept)
+    | (Audited | Byproducts | Noticed | Succeeding | PartsCleared | PartsKept)
     | (LotNamed | LotsRemoved | RunKept)
 )
 

@@ -52,7 +52,7 @@ class TasksAdded(Entry):
             task = TaskState(len(state.versions), uid, first_uid or uid, spec, tag_number=tag_number)
             task.new_key = "" if key == task.key else key
             if old := state.current_version(task.first_uid):
-                task.cancel = old.cancel
+                task.cancel, task.forerunner = old.cancel, old.forerunner
                 state.drop(old)
             state.add(task)
 
@@ -73,6 +73,16 @@ class TasksAmended(TasksAdded):
             task.spec, task.doubts = row.spec, () if self.env else task.doubts
             task.env = self.env or task.env
             task.tag_number = max(task.tag_number, row.tag_number)
+
+
+class Succeeding(Entry):
+    """These new tasks replace all that a family of tasks with other commands has made."""
+
+    families: dict[str, str]  # By uid.
+
+    def apply(self, state: State) -> None:
+        for uid, family in self.families.items():
+            state.tasks[uid].forerunner = family
 
 
 class Noticed(Entry):

@@ -4,8 +4,8 @@ from dispatcher.engine.commands import moving
 from dispatcher.engine.files import download
 from dispatcher.engine.files.making_way import WayMaker
 from dispatcher.engine.files.superseded import Superseded
-from dispatcher.engine.resume import meanwhile, recovery
-from dispatcher.engine.resume.decisions import Decider
+from dispatcher.engine.resume import identity, meanwhile, recovery
+from dispatcher.engine.resume.afresh import Afresh
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.resume.undeclared import Undeclared
 from dispatcher.record.rows import TaskState
@@ -14,7 +14,7 @@ from dispatcher.script import library
 
 def _in_the_runner(code):
     load = library.load
-    library.load = lambda name, *folder: load(name, *folder) + (f"\n{code}" if name == "attempts.sh" else "")
+    library.load = lambda name, *folder: (f"{code}\n" if name == "main.sh" else "") + load(name, *folder)
 
 
 def _returns(owner, name, value):
@@ -26,6 +26,7 @@ RULES = {
     "a_spoilt_task_gets_its_inputs_again": lambda: _in_the_runner("_dp_changed_since() { :; }"),
     "originals_are_put_back": lambda: _returns(WayMaker, "put_inputs_back", []),
     "a_new_version_starts_afresh": lambda: _returns(WayMaker, "_left_by_itself", []),
+    "a_new_command_starts_afresh": lambda: _returns(identity, "forerunners", {}),
     "no_file_is_in_an_outputs_way": lambda: _returns(WayMaker, "_in_the_way", ()),
     "what_is_replaced_is_set_aside": lambda: setattr(
         Superseded, "take", lambda self, path: (self._work_dir / path).unlink()
@@ -40,7 +41,7 @@ RULES = {
     ),
     "kept_work_asks": lambda: setattr(TaskState, "has_kept_work", False),
     "own_outputs_are_no_inputs": lambda: _returns(Products, "of_task", False),
-    "own_rewritings_are_no_inputs": lambda: setattr(Decider, "_afresh", lambda self, case, decision: decision),
+    "own_rewritings_are_no_inputs": lambda: _returns(Afresh, "originals_for", []),
     "what_is_noticed_asks": lambda: _returns(Undeclared, "changed", []),
     "an_edit_meanwhile_asks": lambda: _returns(meanwhile, "question_about", ""),
     "old_jobs_are_stopped": lambda: _returns(moving, "stop_old_jobs", False),

@@ -22,21 +22,21 @@ CHANGES = {
     "edit_input": 3,
     "edit_script": 3,
     "edit_helper": 2,
-    "edit_envs": 2,
+    "edit_envs": 3,
     "edit_variable": 1,
     "edit_command": 2,
     "delete_result": 1,
     "do_no_harm": 4,
     "make_one_fail": 4,
-    "change_machine": 1,
+    "change_machine": 2,
     "delete_record": 1,
     "purge": 1,
     "cancel": 2,
-    "clean": 1,
+    "clean": 2,
     "kill_a_job": 2,
     "let_jobs_end": 1,
 }
-MOVES = {"finish": 3, "start": 2, "start_and_kill": 3, "kill_at_random": 1, "carry_on": 2}
+MOVES = {"finish": 3, "start": 2, "start_and_kill": 3, "start_and_cancel": 2, "kill_at_random": 1, "carry_on": 2}
 
 
 class User:
@@ -53,7 +53,7 @@ class User:
         self._oracle.may_ask = False
 
     def play(self, steps):
-        names = [self._chance.choice(["start", "start_and_kill", "finish"])]
+        names = [self._chance.choice(["start", "start_and_kill", "start_and_cancel", "finish"])]
         for table in itertools.islice(itertools.cycle((CHANGES, MOVES)), 2 * steps):
             names += self._chance.choices(list(table), list(table.values()))
         try:
@@ -93,10 +93,10 @@ class User:
             self._variable = f"U{next(self._numbers)}"
 
     def edit_command(self):
-        """A new command is a later stage to a finished one, and is given all but its result."""
+        """To a finished task that has rewritten its input, a new command is a later stage."""
         self._kill()
         task = self._pick()
-        if task.sort not in ("appends", "skips", "checkpoints") or task.everything:
+        if task.sort == "rewrites" or (task.folder != task.name and task.sort == "has_steps"):
             return
         self._oracle.excuse([task])
         self._tasks[self._tasks.index(task)] = replace(task, version=next(self._numbers))
@@ -188,6 +188,10 @@ class User:
     def start_and_kill(self):
         self.start()
         self._kill()
+
+    def start_and_cancel(self):
+        self.start()
+        self.cancel()
 
     def kill_at_random(self):
         self._run()
