@@ -65,9 +65,10 @@ class Scopes:
     @until_next_admission
     def _crowded(self) -> set[str]:
         """A task's folder is its own although it lies in another's, unless that one declares an output in it."""
+        if not (self._strangers or self._session.shared_folders):
+            return set()
         counts = Counter(task.spec.folder for task in self._at_work)
-        if not (shared := paths.shared_folders(counts.elements())):
-            return shared
+        shared = paths.shared_folders(counts.elements())
         outer = {each for folder in shared for each in paths.above(folder) if each in counts}
         writers = Writers((task.spec, task) for task in self._at_work if task.spec.folder in outer)
         return {each for each in shared if counts[each] > 1 or each in outer or next(writers.at(f"{each}/*"), None)}
