@@ -43,6 +43,10 @@ class Oracle:
         self._ended = {task.name for task in tasks}
         self.nothing_is_lost()
 
+    def none_runs_beside_itself(self):
+        if names := self._world.doubles():
+            raise ViolationError("repeats", [f"{name} runs beside itself" for name in names])
+
     def nothing_is_lost(self):
         texts = read_files(self._world.work).values()
         if lost := [what for text, what in self.precious.items() if not any(text.strip() in each for each in texts)]:

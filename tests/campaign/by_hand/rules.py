@@ -6,9 +6,9 @@ from dispatcher.engine.files.making_way import WayMaker
 from dispatcher.engine.files.superseded import Superseded
 from dispatcher.engine.resume import identity, meanwhile, recovery
 from dispatcher.engine.resume.afresh import Afresh
+from dispatcher.engine.resume.decisions import Decider
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.resume.undeclared import Undeclared
-from dispatcher.record.rows import TaskState
 from dispatcher.script import library
 
 
@@ -39,7 +39,13 @@ RULES = {
         ),
         _returns(download, "_is_whole", True),
     ),
-    "kept_work_asks": lambda: setattr(TaskState, "has_kept_work", False),
+    "kept_work_asks": lambda: setattr(
+        Decider,
+        "_if_description_changed",
+        lambda self, case, rule=Decider._if_description_changed: (
+            None if case.old.has_kept_work and case.as_kept.steps == case.old.spec.steps else rule(self, case)
+        ),
+    ),
     "own_outputs_are_no_inputs": lambda: _returns(Products, "of_task", False),
     "own_rewritings_are_no_inputs": lambda: _returns(Afresh, "originals_for", []),
     "what_is_noticed_asks": lambda: _returns(Undeclared, "changed", []),

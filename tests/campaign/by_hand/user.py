@@ -184,6 +184,7 @@ class User:
         for task in self._chance.sample(self._tasks, self._chance.randint(1, 2)):
             (self._world.root / "gates" / task.name).touch()
         self._run_answering(until=self._is_held_at_a_gate)
+        self._oracle.none_runs_beside_itself()
 
     def start_and_kill(self):
         self.start()

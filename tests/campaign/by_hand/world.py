@@ -7,6 +7,7 @@ import shutil
 import signal
 import sys
 import traceback
+from collections import Counter
 from pathlib import Path
 
 from tests.campaign.by_hand.tasks import LIBRARY
@@ -61,6 +62,16 @@ class World:
         """The process ids of the tasks that are at their gates, by name."""
         last = {int(pid): (event, name) for event, name, pid in self.ledger()}
         return {name: pid for pid, (event, name) in last.items() if event == "waits" and self.processes.has(pid)}
+
+    def doubles(self):
+        """The tasks that are at their gates twice over. One whose folder has been purged can do no harm."""
+        last = {pid: (event, name) for event, name, pid in self.ledger()}
+        alive = (
+            name
+            for pid, (event, name) in last.items()
+            if event == "waits" and self.processes.has(pid) and os.path.exists(f"/proc/{pid}/cwd/{name}.in")
+        )
+        return [name for name, count in Counter(alive).items() if count > 1]
 
     def open_gates(self):
         for gate in (self.root / "gates").iterdir():
