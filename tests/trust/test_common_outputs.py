@@ -132,3 +132,11 @@ def test_in_place_a_file_that_holds_an_old_part_is_made_anew(lazy):
     lazy.write("a/in", "new")
     lazy.run(tasks, submission=COMMON)
     assert (sorted(lazy.read("res").split()), lazy.ran()) == (["b", "new"], {"a": 2, "b": 2})
+
+
+def test_a_file_that_only_a_kept_task_writes_is_not_missed_when_another_runs_again(lab):
+    tasks = [lab.task("a", command=APPEND), lab.task("b")]
+    for text in "12":
+        lab.write("b/in", text)
+        lab.run(tasks, {"max_jobs": 1}, submission=COMMON)
+    assert (lab.read("res").split(), lab.ran()) == (["a"], {"a": 1, "b": 2})

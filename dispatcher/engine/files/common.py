@@ -133,7 +133,11 @@ class CommonOutputs:
         there = {path: 0 for listing in fetch.there.values() for path in listing}
         self.lacking = unmatched(self._patterns, there)
         if self.lacking:
-            self.lacking = unmatched(self.lacking, dict.fromkeys(self._holding.inputs_not_returned(tasks), 0))
+            earlier = (
+                task.part for task in state.listed if task.part and task.is_done and not state.ran_in_this_run(task)
+            )
+            at_home = [path for part in earlier for path, _ in part.files]
+            self.lacking = unmatched(self.lacking, dict.fromkeys(at_home + self._holding.inputs_not_returned(tasks), 0))
         if fetch.contested and not self._session.request.options.allow_overlaps:
             self.contested = fetch.contested
             return True

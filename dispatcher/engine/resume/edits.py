@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dispatcher.engine.files.holding import Holding
@@ -91,31 +91,26 @@ class Edits:
         what = self._ledger.classify(path, task)
         is_by_ours = what.kind is Kind.OTHERS and self._products.is_ours(what.writer)
         if file is None:
-            was_used_up = what.kind is Kind.ABSENT and (what.writing is not None or self._to_be_made.covers(path))
-            if not (
-                was_used_up
-                or paths.is_cache(name)
-                or (self._request.allows_absent and _leaves_no_match(listed, all_now, name))
-            ):
-                found.edited.append(name)
+            is_explained = what.kind is Kind.ABSENT and (what.writing is not None or self._to_be_made.covers(path))
+            is_let_off = self._request.allows_absent and _leaves_no_match(listed, all_now, name)
+            found.edited += [] if is_explained or is_let_off or paths.is_cache(name) else [name]
         elif before and (what.is_own or self._products.is_a_common_output(path, what) or (is_by_ours and not task)):
             found.rewritten.append(name)
         elif what.kind is Kind.OTHERS and ((not before and is_only_swept_in(listed, name)) or self._is_tolerated(task)):
             return
-        elif (
-            not before
-            and (task is None or not self._holding.books.scopes.is_alone(task))
-            and self._products.may_be_a_jobs(path)
-        ):
-            is_beside_inputs = (
-                any(each.path == f"{paths.parent(name)}/" for each in self._hashed(task)) or "/" not in name
-            )
-            found.unclear += [name] if is_beside_inputs and not is_only_swept_in(listed, name) else []
+        elif not before and self._may_be_a_byproduct(task, path):
+            found.unclear += [name] if self._is_beside_inputs(task, name) and not is_only_swept_in(listed, name) else []
         else:
             found.edited.append(name)
 
-    def _hashed(self, task: TaskState | None) -> Iterable[Input]:
-        return task.spec.inputs if task else (each for tree in self._state.trees.values() for each in tree.common)
+    def _may_be_a_byproduct(self, task: TaskState | None, path: str) -> bool:
+        """Of a job that is still at work."""
+        return (task is None or not self._holding.books.scopes.is_alone(task)) and self._products.may_be_a_jobs(path)
+
+    def _is_beside_inputs(self, task: TaskState | None, name: str) -> bool:
+        """Programs keep their caches in folders of their own."""
+        hashed = task.spec.inputs if task else (each for tree in self._state.trees.values() for each in tree.common)
+        return "/" not in name or any(each.path == f"{paths.parent(name)}/" for each in hashed)
 
     def _is_tolerated(self, task: TaskState | None) -> bool:
         """A program written for dpdispatcher may have a later stage rewrite an earlier one's inputs."""
