@@ -146,6 +146,11 @@ class TaskState(_Row):
         return not self.is_done and (self.has_checkpoint or self.has_steps)
 
     @property
+    def may_have_kept_work(self) -> bool:
+        """A job that was stopped may not have been heard."""
+        return self.job is not None and not self.is_done and (bool(self.spec.checkpoints) or len(self.spec.steps) > 1)
+
+    @property
     def tag(self) -> str:
         return f"{self.uid}_{self.tag_number}" if self.tag_number else self.uid
 

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from dispatcher import ChangeError, Task, TasksFailedError
+from dispatcher.record.rows import TaskState
 from tests.support.killing import kill_job
 from tests.trust.habits import NO_RETRY, everywhere, leave_running, on_a_disk
 
@@ -171,3 +172,14 @@ def test_in_place_an_input_that_the_command_writes_to_by_name_is_put_back(lazy):
     for rerun in (False, False, True):
         lazy.run([Task(f"{DOUBLES}; cp n out", "t", ["n"], ["out"])], rerun=rerun)
         assert lazy.read("t/out") == "42\n"
+
+
+def test_a_checkpoint_that_the_driver_has_not_heard_of_does_not_go_on_under_another_environment(lab, monkeypatch):
+    command = f"echo $T >>out; touch restart; [ -e {lab.shared}/go ]"
+    tasks = [Task(command, "t", [], ["out"], checkpoint_files=["restart"])]
+    monkeypatch.setattr(TaskState, "has_kept_work", False)
+    with pytest.raises(TasksFailedError):
+        lab.run(tasks, {"envs": {"T": "300"}}, NO_RETRY)
+    lab.open()
+    lab.run(tasks, {"envs": {"T": "500"}})
+    assert lab.read("t/out") == "500\n"

@@ -210,15 +210,14 @@ class Decider:
             changed.append("the command")
         if spec.results != old.spec.results:
             changed.append("the outputs")
-        if old.env != self._env_of(spec) and (
-            is_at_stake or old.has_kept_work or (self.answer is OnChange.RERUN and old.attempts)
-        ):
+        env_counts = is_at_stake or old.may_have_kept_work or (self.answer is OnChange.RERUN and old.attempts)
+        if env_counts and old.env != self._env_of(spec):
             is_at_stake = is_at_stake or (old.has_kept_work and not changed)
             changed.append("the environment")
         if not changed:
             return None
         reason = f"{' and '.join(changed)} changed"
-        if self.answer is OnChange.KEEP and (is_at_stake or old.has_checkpoint or _keeps_its_steps(old, spec)):
+        if self.answer is OnChange.KEEP and (is_at_stake or _can_go_on(old, spec)):
             case.change_is_accepted = True
             return None
         if self.answer or not is_at_stake or old.completed:
@@ -231,13 +230,14 @@ class Decider:
         old = case.old
         if old.noticed is None:  # Nothing was noticed when it ran.
             self.to_notice += [old] if old.job or old.is_done else []
-        elif old.noticed and (old.has_kept_work or has_work_at_stake(old, case.phase)):
+        elif old.noticed and (old.may_have_kept_work or has_work_at_stake(old, case.phase)):
             changed = self.undeclared.changed(old, case.as_kept, case.index)
             if changed and self.answer is OnChange.KEEP:
                 self.to_notice.append(old)
             elif changed:
                 reason, advice = words_for(changed, old.spec)
-                return case.replace(reason) if self.answer else Decision(Treatment.ASK, reason, advice=advice)
+                asks = not self.answer and (old.has_kept_work or has_work_at_stake(old, case.phase))
+                return Decision(Treatment.ASK, reason, advice=advice) if asks else case.replace(reason)
         return None
 
     def _if_it_cannot_start_afresh(self, case: _Case) -> Decision | None:
@@ -379,7 +379,7 @@ def _busy_since(tasks: list[TaskState]) -> dict[str, float]:
     return {task.spec.folder: task.job_created for task in tasks if task.job and task.phase in _UNDER_WAY}
 
 
-def _keeps_its_steps(old: TaskState, spec: TaskSpec) -> bool:
-    """Whether a failed task had finished steps, and only what comes after them has been mended."""
+def _can_go_on(old: TaskState, spec: TaskSpec) -> bool:
+    """Whether an unfinished task has a checkpoint, or had finished steps and only what comes after them is mended."""
     done = old.failure.step if old.failure else 0
-    return 0 < done < len(spec.steps) and spec.steps[:done] == old.spec.steps[:done]
+    return old.has_checkpoint or (0 < done < len(spec.steps) and spec.steps[:done] == old.spec.steps[:done])
