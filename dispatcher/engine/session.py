@@ -74,6 +74,7 @@ class Session:
         self.admitted = 0  # How many of the listed tasks it has taken in.
         self.derived: dict[tuple[object, object], Any] = {}  # See `until_next_admission`.
         self.cancelling = False
+        self.takes_messages = True  # Not if it runs within another session, which they are meant for.
         self.wake = threading.Event()  # Set by other threads when they have something for the loop.
 
     @property
@@ -99,7 +100,8 @@ class Session:
         """Hear a cancel or an interrupt, and say whether the run is being cancelled."""
         if self.caller and self.caller.gone.is_set():
             raise KeyboardInterrupt
-        if self.record.writable and self.record.driver.take(Message.CANCEL) and not self.cancelling:
+        was_asked = self.takes_messages and self.record.writable and self.record.driver.take(Message.CANCEL)
+        if was_asked and not self.cancelling:
             log.info("asked to cancel: nothing more is submitted, and the jobs are being stopped")
             self.cancelling = True
         return self.cancelling

@@ -48,6 +48,7 @@ def stop_old_jobs(driver: Driver) -> bool:
             Driver(Session(Request.from_record(session.record), session.record, session.clock))
         ) as old:
             old.site.target.outage.patience = min(old.site.target.outage.patience, PATIENCE)
+            old.session.takes_messages = False
             old.catch_up()
             old.session.cancelling = True
             old.run()

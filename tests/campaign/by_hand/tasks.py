@@ -52,8 +52,9 @@ class Task:
         return _HEAD.format(library=library, name=self.name, word=word) + BODIES[self.sort] + "\ntell ends\n"
 
     def steps(self, helper):
-        main = f'sh {self.name}.sh v{self.version} "$(sh {helper})" "$(cat {self.name}.in)"'
-        first = f'echo "first $(cat {self.name}.in) $T $(sh {helper})" >>{self.name}.first'
+        read = f"in=$(cat {self.name}.in); helped=$(sh {helper})"
+        main = f'{read}; sh {self.name}.sh v{self.version} "$helped" "$in"'
+        first = f'{read}; echo "first $in $T $helped" >>{self.name}.first'
         return [first, main] if self.sort == "has_steps" else [main]
 
     def declaration(self, helper, in_place, state_is_an_output):

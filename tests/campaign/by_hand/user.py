@@ -135,6 +135,7 @@ class User:
         """Only the record can say that a file was a task's, if nothing declares it so. The user removes those."""
         self._kill()
         self._settle()
+        wait_for(lambda: self._holding != "place" or self._world.is_still(), TIMEOUT, PAUSE)
         self._oracle.excuse(self._tasks)
         shutil.rmtree(self._world.work / ".dispatcher", ignore_errors=True)
         for task in self._tasks:

@@ -63,6 +63,12 @@ class World:
         last = {int(pid): (event, name) for event, name, pid in self.ledger()}
         return {name: pid for pid, (event, name) in last.items() if event == "waits" and self.processes.has(pid)}
 
+    def is_still(self):
+        """Whether every job that is left is held up by a task at its gate."""
+        with contextlib.suppress(ProcessLookupError):
+            return set(map(os.getsid, self.processes.all())) <= set(map(os.getsid, self.waiting().values()))
+        return False
+
     def doubles(self):
         """The tasks that are at their gates twice over. One whose folder has been purged can do no harm."""
         last = {pid: (event, name) for event, name, pid in self.ledger()}

@@ -11,8 +11,10 @@ import pytest
 
 from dispatcher import ChangeError, JobRecord, JobStatus, Task, TasksFailedError
 from dispatcher.engine.ledger import digests
+from dispatcher.engine.loop.driver import Driver
+from dispatcher.errors import CancelledError
 from dispatcher.record import entries, outline
-from dispatcher.record.lock import BusyError
+from dispatcher.record.lock import BusyError, Message
 from dispatcher.record.record import Record
 from dispatcher.task import spec_of
 from tests.support.waiting import until
@@ -326,3 +328,13 @@ def test_a_second_driver_sees_tasks_that_the_first_records_while_it_is_choosing(
     monkeypatch.setattr(outline, after, look_and_be_overtaken)
     with contextlib.closing(first), pytest.raises(BusyError):
         lab.run([task])
+
+
+def test_a_cancel_that_comes_while_the_old_machines_jobs_are_stopped_is_heard(lab, halfway, monkeypatch):
+    def catch_up(driver, original=Driver.catch_up):
+        driver.session.record.driver.send(Message.CANCEL)
+        original(driver)
+
+    monkeypatch.setattr(Driver, "catch_up", catch_up)
+    with pytest.raises(CancelledError):
+        lab.run(halfway, machine={"remote_root": str(lab.root / "elsewhere")}, exit_on_submit=True)
