@@ -142,7 +142,8 @@ class WayMaker:
                 lost.append(file.path)
                 continue
             with disk_errors(self._work_dir):
-                self._take(task, [file.path], self.superseded)
+                if found.is_own:  # A copy, so that no kill leaves the task without its input.
+                    self.superseded.keep_copy(path, f"{self._work_dir}/{path}")
                 originals.put_back(file, path)
         return lost
 
