@@ -85,6 +85,12 @@ class Session:
     def shared_folders(self) -> set[str]:
         return paths.shared_folders(task.spec.folder for task in self.state.tasks.values())
 
+    @until_next_admission
+    def common_inputs(self) -> set[str]:
+        """The paths of those that the listed tasks were hashed with."""
+        state = self.state
+        return {each.path for tree in {task.tree for task in state.listed} for each in state.trees[tree].common}
+
     def neighbours(self) -> list[State]:
         """Of the work dir's other records that may have files where the listed tasks write."""
         reach = self.request.reach_of(task.spec for task in self.state.listed)

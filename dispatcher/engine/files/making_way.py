@@ -1,6 +1,6 @@
 """Nothing of a task's earlier attempts and versions may pass for its present work: what is set aside, and when.
 
-In place that is before the task starts, and with copies when its files have come home. It is always a rename.
+In place that is before the task starts, and with copies when its files have come home.
 """
 
 from __future__ import annotations
@@ -99,7 +99,7 @@ class WayMaker:
     def take_stale(self, path: str) -> bool:
         """A common output that only an earlier version wrote. It stays if its user has a use for it."""
         is_untouched = not self._holding.has_copies or self._ledger.classify(path, None).kind is Kind.OTHERS
-        if self._options.stale_outputs is StaleOutputs.KEEP or path in self._common_inputs or not is_untouched:
+        if self._options.stale_outputs is StaleOutputs.KEEP or path in self._session.common_inputs or not is_untouched:
             return False
         with disk_errors(self._work_dir):
             self.superseded.take(path)
@@ -130,22 +130,20 @@ class WayMaker:
                 }
             )
 
-    def put_inputs_back(self, task: TaskState) -> list[str]:
-        """Those that it has rewritten or removed, in any version. Returns the ones of which there is no copy."""
-        lost, originals = [], self._holding.originals
+    def put_inputs_back(self, task: TaskState) -> None:
+        """Those that it has rewritten or removed, in any version, if there is a copy."""
+        originals = self._holding.originals
         for file in (each for each in task.spec.inputs if each.digest):
             path = paths.join(task.spec.folder, file.path)
             found = self._ledger.classify(path, task, [file])
             if not (found.is_own or (found.kind is Kind.ABSENT and is_same_task(found.writer, task))):
                 continue
             if not originals.has(file):
-                lost.append(file.path)
                 continue
             with disk_errors(self._work_dir):
                 if found.is_own:  # A copy, so that no kill leaves the task without its input.
                     self.superseded.keep_copy(path, f"{self._work_dir}/{path}")
                 originals.put_back(file, path)
-        return lost
 
     def _has_marks(self, task: TaskState) -> bool:
         mark = self._books.marks.read(task, "0") if self._session.state.ran_in_this_run(task) else None
@@ -163,7 +161,7 @@ class WayMaker:
     def _must_go(self, task: TaskState, name: str, at_once: bool = True) -> bool:
         """The table under "Whose file it is" in docs/guarantees.md. `at_once` is before the task starts."""
         spec, path = task.spec, paths.join(task.spec.folder, name)
-        if path in self._common_inputs or (
+        if path in self._session.common_inputs or (
             name in spec.logs and not (name in spec.results and self._books.scopes.is_alone(task))
         ):
             return False
@@ -184,7 +182,7 @@ class WayMaker:
             yield from unknown if self._options.on_change is not OnChange.KEEP else ()
             for name in (each for each in spec.results if each not in (*spec.logs, *spec.checkpoints, *unknown)):
                 is_a_file = os.path.isfile(f"{folder}/{name}") and not os.path.islink(f"{folder}/{name}")
-                if is_a_file and paths.join(spec.folder, name) not in self._common_inputs:
+                if is_a_file and paths.join(spec.folder, name) not in self._session.common_inputs:
                     yield name
         for earlier in self._other_checkpoints.get(spec.folder, ()) if spec.checkpoints and not task.attempt else ():
             # What another stage has made as a result is fair to read.
@@ -209,12 +207,7 @@ class WayMaker:
         path = paths.join(task.spec.folder, name)
         found = self._ledger.classify(path, task)
         is_a_result = found.kind is Kind.OTHERS and found.role is Role.RESULT
-        return not (is_a_result or path in self._common_inputs or path in self._shared_inputs)
-
-    @until_next_admission
-    def _common_inputs(self) -> set[str]:
-        state = self._session.state
-        return {each.path for tree in {task.tree for task in state.listed} for each in state.trees[tree].common}
+        return not (is_a_result or path in self._session.common_inputs or path in self._shared_inputs)
 
     @until_next_admission
     def _shared_inputs(self) -> set[str]:

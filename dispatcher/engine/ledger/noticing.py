@@ -247,7 +247,11 @@ class Noticer:
 
     def _counts_for_all(self, path: str, status: os.stat_result) -> bool:
         request = self._session.request
-        if path in self._common_inputs or path == request.success_file or paths.covers(request.backward_common, path):
+        if (
+            path in self._session.common_inputs
+            or path == request.success_file
+            or paths.covers(request.backward_common, path)
+        ):
             return False
         return (status.st_dev, status.st_ino) not in self._not_for_tasks and not paths.is_in_ours(path)
 
@@ -308,11 +312,6 @@ class Noticer:
     @until_next_admission
     def _outputs(self) -> Patterns:
         return Patterns((spec.folder, each) for spec in self._sharing for each in spec.writes if each not in (".", "*"))
-
-    @until_next_admission
-    def _common_inputs(self) -> set[str]:
-        state = self._session.state
-        return {each.path for tree in {task.tree for task in state.listed} for each in state.trees[tree].common}
 
     @functools.cached_property
     def _not_for_tasks(self) -> set[tuple[int, int]]:

@@ -43,6 +43,7 @@ class Writers:
 
     def __init__(self, state: State) -> None:
         self._state = state
+        self._shared: dict[str, bool] = {}
 
     def of(self, path: str) -> list[TaskState]:
         return self.by_path.get(path, [])
@@ -54,7 +55,7 @@ class Writers:
     def is_shared(self, path: str) -> bool:
         """Whether several tasks add to it. One that was written once has one author, however many saw that."""
         if path not in self._shared:
-            tasks = [*self.of(path), *self._old_by_path.get(path, ())]
+            tasks = [*self.of(path), *self.old_by_path.get(path, ())]
             times = {task.first_uid: _part(task).wrote[path] for task in tasks}
             self._shared[path] = len(times) > 1 and (
                 len(set(times.values())) > 1 or any(_appends_to(task, path) for task in tasks)
@@ -73,12 +74,8 @@ class Writers:
         return [path for path in both if _appends_to(task, path) or has_no_other]
 
     @functools.cached_property
-    def _old_by_path(self) -> dict[str, list[TaskState]]:
+    def old_by_path(self) -> dict[str, list[TaskState]]:
         return _by_path(self._state.old_parts)
-
-    @functools.cached_property
-    def _shared(self) -> dict[str, bool]:
-        return {}
 
 
 def _by_path(tasks: Iterable[TaskState]) -> dict[str, list[TaskState]]:
@@ -154,11 +151,10 @@ def _find_overwritten(state: State, writers: Writers, result: Review) -> None:
             went_along = path in seeds[winner.tree] and not _part(task).due  # As an input of the winner.
             if _where(task) != _where(winner) and not went_along:
                 losses[task][path] = winner
-    old_writers = _by_path(state.old_parts)
     for task, lost in losses.items():
         has_more = len(lost) < len(_part(task).wrote)
         for path, winner in lost.items():
-            olds = old_writers.get(path, ()) if has_more and not _appends_to(task, path) else ()
+            olds = writers.old_by_path.get(path, ()) if has_more and not _appends_to(task, path) else ()
             if any(_could_be_all_theirs(path, old, task) for old in olds):
                 result.only_seen.add(path)
             else:

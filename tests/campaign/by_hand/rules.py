@@ -24,7 +24,7 @@ def _returns(owner, name, value):
 RULES = {
     "a_retry_starts_afresh": lambda: _in_the_runner("_dp_go_back_to() { :; }"),
     "a_spoilt_task_gets_its_inputs_again": lambda: _in_the_runner("_dp_changed_since() { :; }"),
-    "originals_are_put_back": lambda: _returns(WayMaker, "put_inputs_back", []),
+    "originals_are_put_back": lambda: _returns(WayMaker, "put_inputs_back", None),
     "a_new_version_starts_afresh": lambda: _returns(WayMaker, "_left_by_itself", []),
     "a_new_command_starts_afresh": lambda: _returns(identity, "forerunners", {}),
     "no_file_is_in_an_outputs_way": lambda: _returns(WayMaker, "_in_the_way", ()),
