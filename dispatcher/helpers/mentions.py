@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import posixpath
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 _TOKEN = re.compile(r"""[;&|()\n`]|>>|>\|?|<+|(?:[^\s;&|()<>`'"\\]|\\.|'[^']*'|"[^"]*")+""")
@@ -54,6 +56,10 @@ def mentions_in(steps: tuple[str, ...]) -> Mentions:
                     ahead.append(word)
     words = [word for word in read if word and word not in written and word[0] not in "-<>"]
     return Mentions(tuple(words), frozenset(run - written), frozenset(written), frozenset(appended))
+
+
+def is_among(words: Iterable[str], name: str) -> bool:
+    return any(posixpath.normpath(word) == name for word in words)
 
 
 def is_a_script(name: str) -> bool:

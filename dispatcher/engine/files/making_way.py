@@ -12,14 +12,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.safety_copies import SafetyCopies
 from dispatcher.engine.files.superseded import Superseded
-from dispatcher.engine.ledger.audit import CATCH_ALLS
+from dispatcher.engine.files.unknown_work import unknown_work
 from dispatcher.engine.ledger.ledger import Kind, Role, is_same_task
-from dispatcher.engine.request import OnChange, Request
+from dispatcher.engine.request import OnChange
 from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.engine.target import Target
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.disk import disk_errors
-from dispatcher.helpers.mentions import mentions_in
 from dispatcher.model import TaskSpec
 from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Files, StaleOutputs
@@ -70,8 +69,8 @@ class WayMaker:
             log.info(f"set aside what earlier attempts and versions made in {self.copies.superseded}: {log.some(own)}")
         if others:
             log.warn(
-                f"{log.some(others)} has the name of an output, and is now in {self.copies.superseded}. "
-                "If a task is to read it, put it back and list it in forward_files"
+                f"moved what had the name of an output to {self.copies.superseded}: {log.some(others)}. "
+                "If a task is to read such a file, put it back and list it in forward_files"
             )
 
     def after_download(self, home: Mapping[TaskState, Files], succeeded: bool) -> None:
@@ -141,8 +140,8 @@ class WayMaker:
             if not originals.has(file):
                 continue
             with disk_errors(self._work_dir):
-                if found.is_own:  # A copy, so that no kill leaves the task without its input.
-                    self.superseded.keep_copy(path, f"{self._work_dir}/{path}")
+                if found.is_own:
+                    self.superseded.keep_link(path)
                 originals.put_back(file, path)
 
     def _has_marks(self, task: TaskState) -> bool:
@@ -227,33 +226,6 @@ class WayMaker:
                 if state is not ours or not task.is_listed:
                     found.setdefault(task.spec.folder, set()).add(task.spec)
         return found
-
-
-def unknown_work(spec: TaskSpec, task: TaskState | None, request: Request, holding: Holding) -> list[str]:
-    """In place: files that a task would build on, which may be its user's, or those of a run whose record is gone.
-
-    They are the outputs that its command appends to, checkpoint files with the outputs that go with them, and the
-    undeclared files of its earlier versions that have been touched since.
-    """
-    if holding.has_copies or request.options.allow_overlaps:
-        return []
-    ledger, spared = holding.books.ledger, {*spec.logs, *(each.path for each in spec.inputs)}
-    made = {name for version in (ledger.versions_of(task) if task else ()) for name, _ in version.made} - spared
-    undeclared = (name for name in made if not paths.covers(spec.writes, name) and not paths.is_cache(name))
-    touched = sorted(
-        name for name in undeclared if ledger.classify(paths.join(spec.folder, name), task).kind is Kind.EDITED
-    )
-
-    def unknown(patterns: Iterable[str]) -> list[str]:
-        found = (each for pattern in patterns for each in paths.expand(f"{request.work_dir}/{spec.folder}", pattern))
-        names = (name for name, status in found if status.st_size and not name.endswith("/") and name not in spared)
-        return [name for name in names if ledger.classify(paths.join(spec.folder, name), None) == (Kind.USERS, None)]
-
-    declared = [each for each in spec.results if each not in CATCH_ALLS]
-    if (saved := unknown(spec.checkpoints)) and (outputs := unknown(declared)):
-        return sorted({*touched, *saved, *outputs})
-    appended = mentions_in(spec.steps).appended if ">>" in "".join(spec.steps) else ()
-    return touched + unknown(each for each in declared if each in appended)
 
 
 def _is_named(spec: TaskSpec, name: str) -> bool:

@@ -47,6 +47,13 @@ class Superseded:
         self.sync()
         remove_tree(source)
 
+    def keep_link(self, path: str) -> None:
+        """Of a file that is about to be replaced by a rename, so that its name is never empty."""
+        try:
+            os.link(self._work_dir / path, self._room_for(path), follow_symlinks=False)
+        except OSError:  # Another disk, or one without links.
+            self.keep_copy(path, f"{self._work_dir}/{path}")
+
     def keep_copy(self, path: str, source: str) -> str:
         """Returns where it is. It is on the disk itself only after `sync`."""
         target = self._room_for(path)

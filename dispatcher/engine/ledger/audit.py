@@ -17,7 +17,7 @@ from dispatcher.engine.ledger.scopes import Scopes
 from dispatcher.engine.session import Session
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.disk import is_same_time, status_of
-from dispatcher.helpers.mentions import mentions_in
+from dispatcher.helpers.mentions import is_among, mentions_in
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.entries import Audited, Entry, Finding
 from dispatcher.record.rows import TaskState
@@ -215,9 +215,9 @@ def is_declared(spec: TaskSpec, name: str) -> bool:
 
 def _says_that_it_writes(spec: TaskSpec, name: str) -> bool:
     """Of an input. If it is listed by name, or the command reads it, a wildcard among the outputs is not enough."""
-    if _is_among(mentions_in(spec.steps).written, name):
+    if is_among(mentions_in(spec.steps).written, name):
         return True
-    if name in spec.forward or _is_among(mentions_in(spec.steps).read, name):
+    if name in spec.forward or is_among(mentions_in(spec.steps).read, name):
         return paths.covers((each for each in spec.writes if each != "." and not paths.is_glob(each)), name)
     return not name.startswith("../") and paths.covers(spec.writes, name)
 
@@ -227,11 +227,7 @@ def _is_only_read(spec: TaskSpec, name: str) -> bool:
 
 
 def _is_a_script(spec: TaskSpec, name: str) -> bool:
-    return _is_among(mentions_in(spec.steps).run, name)
-
-
-def _is_among(words: Iterable[str], name: str) -> bool:
-    return any(posixpath.normpath(word) == name for word in words)
+    return is_among(mentions_in(spec.steps).run, name)
 
 
 def _time_of(path: str) -> float:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import posixpath
 from typing import NamedTuple
 
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.files.making_way import unknown_work
+from dispatcher.engine.files.unknown_work import unknown_work
 from dispatcher.engine.ledger.audit import is_a_catch_all
 from dispatcher.engine.request import OnChange
 from dispatcher.engine.resume.edits import own_rewritings
 from dispatcher.engine.resume.undeclared import Undeclared
 from dispatcher.engine.session import Session
 from dispatcher.helpers import log
-from dispatcher.helpers.mentions import mentions_in
+from dispatcher.helpers.mentions import is_among, mentions_in
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.rows import TaskState
 
@@ -69,9 +68,7 @@ class Afresh:
     def _is_built_on(self, task: TaskState, name: str) -> bool:
         """Most files that a task writes over, such as the log of a trial by hand, it does not read."""
         mentions = mentions_in(task.spec.steps)
-        return name in map(posixpath.normpath, (*mentions.read, *mentions.appended)) or self._undeclared.has_grown(
-            task, name
-        )
+        return is_among((*mentions.read, *mentions.appended), name) or self._undeclared.has_grown(task, name)
 
 
 def _without_a_copy(names: list[str]) -> Question:

@@ -72,10 +72,13 @@ class Products:
         return is_on_its_way or self._is_common(found)
 
     def is_a_byproduct(self, path: str, status: os.stat_result) -> bool:
+        self.note_if_a_byproduct(path, status)
+        return path in self._byproducts
+
+    def note_if_a_byproduct(self, path: str, status: os.stat_result) -> None:
         """Where no task is alone, there is only its time to go by. A job that is still at work leaves that open."""
         if self._is_within_reach(path) and self.busy.of_a_past_job(status):
             self._byproducts[path] = 0 if path.endswith("/") else status.st_mtime_ns
-        return path in self._byproducts
 
     def may_be_a_jobs(self, path: str) -> bool:
         status = status_of(os.path.join(self._request.work_dir, path)) if self._is_within_reach(path) else None

@@ -15,7 +15,7 @@ from dispatcher.engine.resume.products import Products
 from dispatcher.engine.session import Session
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.disk import digest_of
-from dispatcher.helpers.mentions import is_a_script, mentions_in
+from dispatcher.helpers.mentions import is_a_script, is_among, mentions_in
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.entries import Entry, Noticed
 from dispatcher.record.rows import TaskState
@@ -74,7 +74,7 @@ class Undeclared:
         if task.is_unaudited and name in dict((so_far := self._books.audit.so_far(task)).made + so_far.rewrote):
             return True
         is_a_program = before.executable or is_a_script(path)
-        is_named = any(posixpath.normpath(word) == name for word in mentions_in(spec.steps).read)
+        is_named = is_among(mentions_in(spec.steps).read, name)
         is_anyones = not (
             is_a_program or is_named or name.startswith(("../", "/")) or self._books.scopes.is_alone(task)
         )
@@ -84,7 +84,7 @@ class Undeclared:
             return False
         if not (is_anyones or self._has_only_grown(before, now)):
             return False
-        self._products.is_a_byproduct(path, os.stat(os.path.join(self._root, path)))
+        self._products.note_if_a_byproduct(path, os.stat(os.path.join(self._root, path)))
         return True
 
     def _was_set_aside(self, path: str) -> bool:
