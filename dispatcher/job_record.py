@@ -14,7 +14,7 @@ from dispatcher.engine.commands import admission, control, logs, run, signals, s
 from dispatcher.engine.files import superseded
 from dispatcher.engine.request import Request
 from dispatcher.errors import ConfigError
-from dispatcher.helpers import log, paths
+from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.helpers.paths import RECORD_FOLDER
 from dispatcher.machines.base import Machine
 from dispatcher.record import results, summary
@@ -42,7 +42,7 @@ class JobRecord:
         self.path = Path(path).resolve()
         self.machine = machine
         self._record = Record(self.path, _work_dir)
-        if not self.path.is_file():
+        if not shared_disk.is_file(self.path):
             raise NoRecordError(f"{path} is not a record; JobRecord.find(work_dir) lists those of a work dir")
 
     @classmethod

@@ -172,6 +172,7 @@ class Member(NamedTuple):
     scope: tuple[str, ...] = (".",)  # The patterns in its folder that no other task writes.
     given: tuple[str, ...] = ()  # The files of its checkpoint, if the driver has put them there.
     sent_before: tuple[str, ...] = ()  # If it has run in this tree: the files and folders that it was sent, and ".".
+    shared_logs: tuple[str, ...] = ()  # Those that other tasks write to as well.
 
 
 class Seat(NamedTuple):
@@ -212,6 +213,11 @@ class Launch:
     def has_shares(self) -> bool:
         """Whether its tasks have `cpus` or `gpus`: either all of them do, or none."""
         return any(members[0].spec.needs.cpus for members in self.jobs.values() if members)
+
+    @property
+    def nodes(self) -> int:
+        """On how many each job deals its tasks. Those without shares start on the first."""
+        return max(1, self.resources.number_node) if self.has_shares else 1
 
     @property
     def script(self) -> str:

@@ -227,11 +227,16 @@ class ShellContext(Context):
         change = "go-rwx" if self.private_folders else "+rwx"  # That one heeds the umask.
         self._work(f"enter {quote(self.run_path(run))} && chmod {change} .")
 
+    def appends_may_clash(self, run: Run) -> bool:
+        """With those from another host, on the disk that the run is to be on. Jobs may see it otherwise, and say so."""
+        script = f"at={quote(self.tree_path(run, ''))}; until [[ -d $at/ ]]; do at=${{at%/*}}; done\n"
+        return self._work(f'{script}! _dp_is_cached_by_hosts "$at/" || echo yes').strip() == b"yes"
+
     def _work(self, script: str, names: Iterable[str] = ()) -> bytes:
         """Run bash text that uses files.sh and may take long, with NUL-ended names as its input. Raises if it fails."""
         words = " ".join(map(quote, names))
         feed = f"printf '%s\\0' {words}" if words else ":"
-        reply = self._execute_patiently(f"{library.load('files.sh')}\n{feed} | {{\n{script}\n}}")
+        reply = self._execute_patiently(f"{library.for_files()}\n{feed} | {{\n{script}\n}}")
         if reply.status:
             raise RemoteError(reply.words)
         return reply.out

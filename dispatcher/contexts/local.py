@@ -22,7 +22,7 @@ from dispatcher.contexts.logbox import LONG_LOG
 from dispatcher.contexts.shelf import Cache, Source
 from dispatcher.contexts.transfer import BLOCK, Inbox, Outbox, UnreadableError
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError
-from dispatcher.helpers import paths
+from dispatcher.helpers import paths, shared_disk
 from dispatcher.helpers.disk import create_anew, disk_error, disk_errors, make_folders, reflink, write_all
 from dispatcher.helpers.lookup import Globber
 from dispatcher.helpers.paths import RECORD_FOLDER, SUPERSEDED
@@ -118,6 +118,7 @@ class LocalContext(ShellContext):
 
     def read(self, run: Run, offsets: Mapping[str, int]) -> dict[str, bytes]:
         root = self.run_path(run)
+        shared_disk.look_anew()
         with disk_errors(root):
             found = {name: _read(f"{root}/{name}", offset) for name, offset in offsets.items()}
         return {name: data for name, data in found.items() if data is not None}
@@ -253,7 +254,7 @@ class _Shelf(DiskShelf):
 def _take_log(inbox: Inbox, want: Want, name: str, path: str) -> None:
     """A long one is left for the cleaning, which reads only its ends."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
-        status = os.stat(path)
+        status = shared_disk.status(path)
         if 0 < status.st_size <= LONG_LOG:
             with open(path, "rb", buffering=0) as file:
                 inbox.logs.take(want, name, file, status.st_size, status.st_mtime_ns)
@@ -313,7 +314,7 @@ def _reading(base: str) -> Iterator[None]:
 
 def _listing(folder: str) -> list[str]:
     with disk_errors(folder):
-        return sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+        return sorted(os.listdir(folder)) if shared_disk.is_folder(folder) else []
 
 
 def _make_folder(path: str, mode: int) -> None:
@@ -324,8 +325,9 @@ def _make_folder(path: str, mode: int) -> None:
 
 
 def _read(path: str, offset: int, limit: int = 0) -> bytes | None:
+    shared_disk.reach(path)
     try:
-        descriptor = os.open(path, os.O_RDONLY)  # Opening, unlike stat, makes NFS ask the server.
+        descriptor = os.open(path, os.O_RDONLY)
     except (FileNotFoundError, NotADirectoryError):
         return None
     try:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from dispatcher.helpers import shared_disk
 from dispatcher.helpers.disk import disk_errors, make_folders, write_all
 from dispatcher.model import Want
 
@@ -43,7 +44,7 @@ def save(path: str, content: bytes, mtime_ns: int) -> None:
     """One that a kill has cut short lacks its time, and so comes again before the run is cleaned."""
     with disk_errors(path):
         with contextlib.suppress(FileNotFoundError):
-            known = os.stat(path)
+            known = shared_disk.status(path)
             if known.st_mtime_ns >= mtime_ns and known.st_size >= len(content):
                 return  # Tasks that share a log each bring it as it was at their end.
         _make_room(os.path.dirname(path))

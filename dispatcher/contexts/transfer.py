@@ -17,7 +17,7 @@ from typing import IO, TYPE_CHECKING
 
 from dispatcher.contexts.logbox import LogBox
 from dispatcher.errors import ConfigError, DispatcherError, FileError, RemoteError, UnknownOutcomeError
-from dispatcher.helpers import paths
+from dispatcher.helpers import paths, shared_disk
 from dispatcher.helpers.disk import begin_writing_out, create_anew, digest_of, disk_error, reflink, stamp_of, write_all
 from dispatcher.helpers.paths import RECORD_FOLDER
 from dispatcher.model import Input, Parcel
@@ -143,14 +143,14 @@ class Outbox:
         """For the permissions and the modification time that the file's copy is to have."""
         path = f"{self.work_dir}/{paths.join(folder, file.path)}"
         try:
-            return os.stat(path)
+            return shared_disk.status(path)
         except (FileNotFoundError, NotADirectoryError):
             raise _changed(path) from None
 
     def folder_mode(self, folder: str) -> int:
         """The mode for a folder's copy, before the umask: closed to all who cannot enter the original."""
         try:
-            mode = os.stat(f"{self.work_dir}/{folder}").st_mode
+            mode = shared_disk.status(f"{self.work_dir}/{folder}").st_mode
         except OSError:
             return 0o777
         return 0o700 | (0o070 if mode & 0o010 else 0) | (0o007 if mode & 0o001 else 0)
@@ -228,7 +228,7 @@ class Inbox:
         if path not in self._have:
             return False
         with contextlib.suppress(OSError):
-            if self._have[path] == os.lstat(f"{self.work_dir}/{path}").st_mtime_ns:
+            if self._have[path] == shared_disk.status(f"{self.work_dir}/{path}", follow_links=False).st_mtime_ns:
                 self.received[path] = self._have[path]
                 return True
         return False
@@ -339,7 +339,7 @@ class Inbox:
         self.meter.add(0)
         if self.gate.admit(path, partial, target):
             os.replace(partial, target)  # Replaces a link; never writes through it.
-            self.received[path] = os.lstat(target).st_mtime_ns
+            self.received[path] = shared_disk.status(target, follow_links=False).st_mtime_ns
             self.turned_away.pop(path, None)
         else:
             self.turned_away[path] = shutil.move(partial, f"{self.scratch}/{os.urandom(8).hex()}")
@@ -362,14 +362,14 @@ class Inbox:
     def _enter(self, path: str, mode: int) -> None:
         full = self._target(path)
         bound = self._bounds[path.rpartition("/")[0]]
-        if os.path.islink(full) and not os.path.isfile(full):
+        if shared_disk.is_link(full) and not shared_disk.is_file(full):
             full = os.path.realpath(full)
             if not _is_within(full, bound) and not _is_within(full, self.work_dir):
-                if not (self.gate.leads_to_a_task(path) and os.path.isdir(full)):
+                if not (self.gate.leads_to_a_task(path) and shared_disk.is_folder(full)):
                     raise _BehindLinkError(f"{path} is a link to {full}, outside the work dir")
                 bound = full
-        if not os.path.isdir(full):
-            if os.path.lexists(full):
+        if not shared_disk.is_folder(full):
+            if shared_disk.is_there(full):
                 self.gate.make_way_for_folder(path)
             os.makedirs(full, mode & 0o777 | 0o700, exist_ok=True)
         self._folders[path], self._bounds[path] = full, bound

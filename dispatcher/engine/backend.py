@@ -28,12 +28,14 @@ else:
 class Backend(Loadable):
     """It holds no policy: each method makes its calls once, and classes what goes wrong. See docs/plugins.md."""
 
+    prefix: ClassVar[str] = ""  # What a directive begins with.
     terminated_cause: ClassVar[Cause] = Cause.LOST  # What a SIGTERM means if nothing else says.
     forgets_cancelled_elements: ClassVar[bool] = False  # A queued one, at once, and no other job so soon.
     needs_receiving: ClassVar[bool] = False  # An ended job's files must be fetched, by `receive`.
     submit_interval: ClassVar[float] = 0  # Seconds between submits that the service demands.
     is_one_host: ClassVar[bool] = False  # All jobs share the CPUs that `default_max_jobs` counts.
     starts_containers: ClassVar[bool] = False  # Its jobs can run Apptainer, for `resources.container`.
+    spreads_tasks: ClassVar[bool] = False  # Its runner hooks can start the script on a job's other nodes.
 
     context: Context
     retry_count: int

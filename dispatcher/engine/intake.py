@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -14,6 +15,8 @@ from dispatcher.helpers import log
 from dispatcher.model import NO_NEEDS, Needs, TaskSpec
 from dispatcher.resources import Resources
 from dispatcher.task import Task, spec_of
+
+_LAUNCHER = re.compile(r"\b(srun|mpirun|mpiexec|aprun|jsrun|ibrun|blaunch|pbsdsh)\b")
 
 
 def checked_tasks(
@@ -31,7 +34,7 @@ def checked_tasks(
             if needs.profile and needs.profile not in found:
                 found[needs.profile] = Profile.of(profiles.overlay_of(task.resources), resources, machine, defaults)
             own = found[needs.profile].resources if needs.profile else resources
-            _require_fit(needs, own)
+            _require_fit(needs, own, machine)
             if own.walltime and needs.seconds > (own.walltime_seconds or 0):
                 too_long.append(specs[-1].name or specs[-1].folder)
         except ConfigError as error:
@@ -41,11 +44,14 @@ def checked_tasks(
     return specs, found
 
 
-def _require_fit(needs: Needs, resources: Resources) -> None:
+def _require_fit(needs: Needs, resources: Resources, machine: Backend) -> None:
     if not needs.cpus:
         return
-    if resources.number_node > 1:
-        raise ConfigError(f"cpus and gpus are shares of one node, but number_node is {resources.number_node}")
+    if resources.number_node > 1 and not machine.spreads_tasks:
+        raise ConfigError(
+            f"{type(machine).__name__} can start tasks only on a job's first node, so with cpus or gpus the other "
+            f"{resources.number_node - 1} would idle. Set number_node to 1, and let more jobs run"
+        )
     for unit, share, whole in (
         ("cpu", needs.cpus, resources.cpu_per_node),
         ("gpu", needs.gpus, resources.gpu_per_node),
@@ -63,4 +69,15 @@ def validate_on_machine(request: Request) -> None:
         by_profile[spec.needs.profile].append(spec)
     common = request.forward_common + request.backward_common
     for profile, specs in by_profile.items():
-        request.machine.validate_tasks(request.all_resources[profile], specs, common)
+        resources = request.all_resources[profile]
+        request.machine.validate_tasks(resources, specs, common)
+        if resources.number_node > 1 and resources.slots > 1 and any(map(_stays_on_the_first_node, specs)):
+            remedy = "give them `cpus`" if request.machine.spreads_tasks else "set number_node to 1"
+            log.warn(
+                f"para_deg starts all of a job's tasks on the first of its {resources.number_node} nodes. "
+                f"Unless they use the others by themselves, {remedy}"
+            )
+
+
+def _stays_on_the_first_node(spec: TaskSpec) -> bool:
+    return not spec.needs.cpus and not any(map(_LAUNCHER.search, spec.steps))

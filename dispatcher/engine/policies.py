@@ -54,6 +54,7 @@ def _of_profile(request: Request, site: str, machine: Backend, name: str, profil
         slots=resources.slots,
         cpus=resources.cpu_per_node,
         gpus=resources.gpu_per_node,
+        nodes=max(1, resources.number_node),
         site=site,
         traits=_traits_of(machine),
         profiles=profiles,

@@ -280,7 +280,7 @@ def _checked(machine: Backend, resources: Resources, defaults: Defaults, quiet: 
     checked.strategy["retry_from"] = (checked.strategy["retry_from"] or defaults.retry_from).strip().lower()
     if template := checked.strategy["customized_script_header_template_file"]:
         checked.strategy["customized_script_header_template_file"] = os.path.abspath(os.path.expanduser(template))
-    header.check(checked, Checker(defaults=defaults))
+    header.check(checked, machine.prefix, Checker(defaults=defaults))
     environment.check(checked)
     list(container.lines(checked))
     if checked.container and not machine.starts_containers:

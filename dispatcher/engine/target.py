@@ -22,7 +22,12 @@ _RUN_PREFIX = 6  # A run's id begins with this much of its work dir's identity.
 
 
 def run_prefix(home: Home) -> str:
-    return "d" + home.identity[:_RUN_PREFIX]
+    return run_prefixes(home)[0]
+
+
+def run_prefixes(home: Home) -> list[str]:
+    """With those that other hosts may have given to its runs."""
+    return ["d" + identity[:_RUN_PREFIX] for identity in home.identities]
 
 
 class Target:

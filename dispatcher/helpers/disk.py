@@ -9,14 +9,13 @@ import filecmp
 import hashlib
 import itertools
 import os
-import struct
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from dispatcher.errors import DispatcherError, FileError, TryLaterError
-from dispatcher.helpers.digests import fingerprint
+from dispatcher.helpers import shared_disk
 
 _READ_SIZE = 64 << 10
 _SYNC_FILE_RANGE_WRITE = 2
@@ -24,11 +23,6 @@ _FEW_FILES = 32  # With more, syncing the whole disk is quicker than syncing eac
 _NAMES_AT_ONCE = 5000
 _MOUNT_IS_AWAY = (errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EHOSTDOWN)
 _FICLONE = 0x40049409
-# From statx(2), which Python does not wrap.
-_AT_FDCWD = -100
-_STATX_BTIME = 0x800
-_STATX_BTIME_OFFSET = 80
-_MAX_HANDLE_SIZE = 128  # From name_to_handle_at(2).
 
 
 def disk_error(error: OSError, where: object) -> DispatcherError:
@@ -95,14 +89,6 @@ def all_below(
                 yield each
 
 
-def status_of(path: str | Path) -> os.stat_result | None:
-    """None if it cannot be had."""
-    try:
-        return os.stat(path)
-    except (OSError, ValueError):
-        return None
-
-
 def remove_tree(path: str | Path) -> None:
     """What there is of it. `shutil.rmtree` recurses too."""
     subprocess.run(["rm", "-rf", "--", path], capture_output=True, check=False)
@@ -154,40 +140,7 @@ def digest_of_file(path: str) -> str:
 
 def is_equal(one: str, other: str) -> bool:
     filecmp.clear_cache()  # It goes by names and times, and an incoming file's name is used again and again.
-    return os.path.isfile(one) and os.path.isfile(other) and filecmp.cmp(one, other, shallow=False)
-
-
-def identity_of(folder: Path) -> str:
-    """Kept by a move, and not by a copy. Inode numbers are reused at once, so the time of birth is part of it."""
-    return fingerprint([folder.stat().st_ino, _birth(folder)], 12)
-
-
-def lasting_identity_of(folder: Path) -> str:
-    """The same, for when nothing in the folder can confirm it. NFS keeps no time of birth, but reuses no handle."""
-    return fingerprint([folder.stat().st_ino, _birth(folder) or _linux_handle(folder)], 12)
-
-
-def _birth(path: Path) -> float | tuple[int, ...] | None:
-    return getattr(path.stat(), "st_birthtime", None) or _linux_birth(path)
-
-
-def _linux_handle(path: Path) -> str | None:
-    name_to_handle = getattr(ctypes.CDLL(None), "name_to_handle_at", None) if sys.platform == "linux" else None
-    buffer = ctypes.create_string_buffer(struct.pack("I", _MAX_HANDLE_SIZE), 8 + _MAX_HANDLE_SIZE)
-    mount = ctypes.c_int()
-    if name_to_handle is None or name_to_handle(_AT_FDCWD, os.fsencode(path), buffer, ctypes.byref(mount), 0):
-        return None
-    (size,) = struct.unpack_from("I", buffer)
-    return buffer.raw[8 : 8 + size].hex()
-
-
-def _linux_birth(path: Path) -> tuple[int, ...] | None:
-    statx = getattr(ctypes.CDLL(None), "statx", None) if sys.platform == "linux" else None
-    buffer = ctypes.create_string_buffer(256)
-    if statx is None or statx(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, buffer):
-        return None
-    (filled_in,) = struct.unpack_from("I", buffer)
-    return struct.unpack_from("qI", buffer, _STATX_BTIME_OFFSET) if filled_in & _STATX_BTIME else None
+    return shared_disk.is_file(one) and shared_disk.is_file(other) and filecmp.cmp(one, other, shallow=False)
 
 
 def boot_id() -> str:
@@ -223,7 +176,7 @@ def _sync_disks(work_dir: Path, folders: Iterable[str], synced: set[int]) -> boo
         return False
     for name in folders:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            device = os.stat(f"{work_dir}/{name}").st_dev
+            device = shared_disk.status(f"{work_dir}/{name}").st_dev
             if device not in synced:
                 with _opened(work_dir / name) as descriptor:
                     if sync_disk(descriptor):

@@ -15,6 +15,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dispatcher.errors import ConfigError
+from dispatcher.helpers import shared_disk
 
 _MAGIC = re.compile(r"[*?\[]")
 _PLAIN = re.compile(r"\w[\w.+-]*(?:/\w[\w.+-]*)*")  # Most paths, which are canonical as they are.
@@ -50,7 +51,7 @@ def normalise(path: object, what: str) -> str:
 
 def require_expanded(root: str, what: str) -> None:
     """For a local root whose variables have been expanded. One that is left is unset, or part of a real name."""
-    if "$" in root and (left := re.search(r"\$\{?([A-Za-z_]\w*)", root)) and not os.path.isdir(root):
+    if "$" in root and (left := re.search(r"\$\{?([A-Za-z_]\w*)", root)) and not shared_disk.is_folder(root):
         raise ConfigError(f"{what} uses ${left[1]}, which is not set")
 
 
@@ -183,7 +184,7 @@ def glob_in(base: str, pattern: str) -> Iterator[str]:
         folder, places, trail = ahead.pop()
         is_below = any(place < len(wanted) and wanted[place] == "**" for place in places)
         try:
-            node = _node_of(os.stat(f"{base}/{folder}"))
+            node = _node_of(shared_disk.status(f"{base}/{folder}"))
             if is_below and node in trail:
                 continue
             parts = {wanted[place] for place in places if place < len(wanted)}
@@ -195,14 +196,16 @@ def glob_in(base: str, pattern: str) -> Iterator[str]:
         for name in names:
             reached, path = _advance(wanted, places, name), join(folder, name)
             only_a_folder = wanted[-1] == "**" and len(wanted) - 1 not in places
-            if len(wanted) in reached and (os.path.isdir if only_a_folder else os.path.lexists)(f"{base}/{path}"):
+            if len(wanted) in reached and (shared_disk.is_folder if only_a_folder else shared_disk.is_there)(
+                f"{base}/{path}"
+            ):
                 yield path
             if reached - {len(wanted)} and _may_be_a_folder(f"{base}/{path}"):
                 ahead.append((path, reached, (*trail, node) if is_below else trail))
 
 
 def _may_be_a_folder(path: str) -> bool:
-    return os.path.isdir(path) or len(os.fsencode(path)) >= _LONGEST_PATH
+    return shared_disk.is_folder(path) or len(os.fsencode(path)) >= _LONGEST_PATH
 
 
 def _node_of(status: os.stat_result) -> tuple[int, int]:
@@ -220,7 +223,7 @@ def expand(
     `skip` holds the (device, inode) of folders to leave out.
     """
     try:
-        found = [(pattern, os.stat(f"{base}/{pattern}"))]
+        found = [(pattern, shared_disk.status(f"{base}/{pattern}"))]
     except (FileNotFoundError, NotADirectoryError):
         matches = globber(base, pattern) if is_glob(pattern) else []
         found = list(_existing(base, sorted(each for each in matches if not any(map(_is_ours, each.split("/"))))))
@@ -240,7 +243,7 @@ def absent(base: str, patterns: Iterable[str]) -> list[str]:
 def _existing(base: str, names: Iterable[str]) -> Iterator[tuple[str, os.stat_result]]:
     for name in names:
         try:
-            yield name, os.stat(f"{base}/{name}")
+            yield name, shared_disk.status(f"{base}/{name}")
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):  # Such a link has no content to move.
                 raise

@@ -148,8 +148,9 @@ class Machine(Backend):
         context, resources = self.context, launch.resources
         run_folder, tree_folder = context.job_folders(launch.run, launch.tree)
         links_inputs = context.reads_originals and not context.in_place
+        first_lines = "\n".join(header.template_lines(resources) or self.directives(launch))
         frame = render.Frame(
-            header=header.template_lines(resources) or self.directives(launch),
+            header=header.in_effect([first_lines, *resources.custom_flags], self.prefix),
             prologue=self.prologue(launch),
             run_folder=run_folder,
             tree_folder=tree_folder,
@@ -157,6 +158,7 @@ class Machine(Backend):
             lifetime=self.job_walltime(resources),
             replicated=self.replicated(resources),
             hooks=f"{context.runner_hooks(launch)}\n{self._runner_hooks()}",
+            is_one_host=self.is_one_host,
             also_read=(str(launch.run.work_dir),) if links_inputs else (),
             **self.job_variables(launch)._asdict(),
         )

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from dispatcher.machines.base import JobVariables
-from dispatcher.script.header import user_lines
+from dispatcher.script.header import in_effect, user_lines
 
 if TYPE_CHECKING:
     from dispatcher.resources import Resources
@@ -26,7 +26,6 @@ class UserFlags:
         self,
         resources: Resources,
         prefix: str,
-        past_commands: bool = False,
         getopt: bool = False,
         generated: Sequence[str] = (),
     ) -> None:
@@ -36,13 +35,11 @@ class UserFlags:
         """
         self._getopt = getopt
         self._options: list[tuple[str, str]] = []
-        for line in "\n".join([*generated, *user_lines(resources)]).splitlines() if prefix else ():
+        for line in in_effect([*generated, *user_lines(resources)], prefix) if prefix else ():
             if line.startswith(prefix):
                 for word, following in itertools.pairwise([*_words(line[len(prefix) :]), ""]):
                     if word.startswith("-"):
                         self._options.append((word, "" if following.startswith("-") else following))
-            elif line.strip() and not line.lstrip().startswith("#") and not past_commands:
-                break  # The scheduler reads no further.
 
     def values(self, *names: str) -> list[str]:
         """The value of each use of these options; "" for one without."""

@@ -111,6 +111,9 @@ class PBS(Scheduler):
     def directives(self, launch: Launch) -> list[str]:
         resources, flags = launch.resources, self.flags(launch.resources)
         requests = self.requests(resources)
+        # Or each rank would get a thread for every CPU. Tasks side by side get their part from the runner.
+        if "select" in requests and resources.cpu_per_node > 1 and not launch.has_shares and resources.slots == 1:
+            requests["select"] += ":ompthreads=1"
         if resources.walltime_seconds:
             requests["walltime"] = units.clock(resources.walltime_seconds)
         options = {

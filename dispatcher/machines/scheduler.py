@@ -95,7 +95,6 @@ class Scheduler(CommandMachine):
     not_listed: ClassVar[str] = r"(?!)"
     # Patterns in what the scheduler adds to a job's output, and why the job then ended.
     last_words: ClassVar[Mapping[str, Cause]] = {}
-    prefix: ClassVar[str] = ""  # What a directive begins with.
     # The scheduler may hold output back until the job ends, so the script writes its log itself.
     writes_own_log: ClassVar[bool] = False
     # The user's flags that send standard output, and standard error, elsewhere.

@@ -14,7 +14,7 @@ from dispatcher.config import units
 from dispatcher.config.checking import Option, one_line
 from dispatcher.errors import QueueFullError, TryLaterError, UnknownOutcomeError, UserLimitError
 from dispatcher.machines.base import JobVariables
-from dispatcher.machines.flags import UserFlags, array_variables
+from dispatcher.machines.flags import array_variables
 from dispatcher.machines.scheduler import Listed, Scheduler, chunks, directive_word, job_label, needs_names
 from dispatcher.model import Cause, JobRef, Launch, Observation, Presence
 
@@ -48,9 +48,6 @@ class SGE(Scheduler):
             ),
             Option("job_name", str, None, "The name of every job.", check=one_line),
         ]
-
-    def flags(self, resources: Resources) -> UserFlags:
-        return UserFlags(resources, self.prefix, past_commands=True)
 
     def directives(self, launch: Launch) -> list[str]:
         resources, flags = launch.resources, self.flags(launch.resources)

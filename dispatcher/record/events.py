@@ -30,7 +30,8 @@ def parse(text: str) -> list[AnyEvent]:
 def _event(time: float, word: str, rest: str) -> AnyEvent:
     match word:
         case "start":
-            return events.Start(time, int(rest))
+            number, _, host = rest.partition(" ")
+            return events.Start(time, int(number), host)
         case "end":
             number, code, step, how, *more = rest.split(" ", 4)
             result, detail = TaskEnd(how), "".join(more)
@@ -66,6 +67,8 @@ def _event(time: float, word: str, rest: str) -> AnyEvent:
             return events.Begin(time, job_id, host)
         case "replicas":
             return events.Replicas(time, int(rest))
+        case "disk":
+            return events.Disk(time)
         case "alive":
             return events.Alive(time)
         case "warn":

@@ -7,6 +7,7 @@ so that no run is lost from sight by a change of shell.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -16,9 +17,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dispatcher.errors import ConfigError, FileError, RecordError
-from dispatcher.helpers import log
+from dispatcher.helpers import log, shared_disk
 from dispatcher.helpers.digests import fingerprint
-from dispatcher.helpers.disk import disk_errors, lasting_identity_of, sync_if_possible, write_whole
+from dispatcher.helpers.disk import disk_errors, sync_if_possible, write_whole
+from dispatcher.helpers.folder_identity import inode_of, lasting_identity_of, shows_birth
 from dispatcher.helpers.paths import RECORD_FOLDER
 
 VARIABLE = "DISPATCHER_RECORD_ROOT"
@@ -31,11 +33,21 @@ class Label(NamedTuple):
 
     path: str  # Where the work dir was when a record was last written.
     identity: str
+    inode: int = 0
+    shows_birth: bool = False
+
+    @classmethod
+    def of(cls, work_dir: Path) -> Label:
+        return cls(str(work_dir), lasting_identity_of(work_dir), inode_of(work_dir), shows_birth(work_dir))
+
+    def is_like(self, other: Label) -> bool:
+        """Two hosts may see one folder with and without its time of birth."""
+        return self.identity == other.identity or (self.inode == other.inode and self.shows_birth != other.shows_birth)
 
     def is_current(self) -> bool:
         """Whether that very work dir is still there."""
         try:
-            return lasting_identity_of(Path(self.path)) == self.identity
+            return self.is_like(Label.of(Path(self.path)))
         except OSError:
             return False
 
@@ -52,17 +64,22 @@ class Folders:
     def of(self, work_dir: Path) -> list[Path]:
         """Those that exist, the one in the work dir first."""
         inside = work_dir / RECORD_FOLDER
-        found = [inside] if os.path.isdir(inside) else []
-        if self._by_identity and os.path.isdir(work_dir):
+        found = [inside] if shared_disk.is_folder(inside) else []
+        if self._by_identity and shared_disk.is_folder(work_dir):
             with disk_errors(work_dir):
-                alike = self._by_identity.get(lasting_identity_of(work_dir), [])
+                own = Label.of(work_dir)
+                alike = self._by_identity.get(own.identity) or [
+                    folder for folder, label in self._labels.items() if label.is_like(own)
+                ]
                 found += [folder for folder in alike if _belongs_to(folder, work_dir)]
         return found
 
     def for_new_records(self, work_dir: Path) -> Path:
         """It need not exist yet."""
         existing, root = self.of(work_dir), _current_root()
-        if root is None or not work_dir.is_dir():  # A plan may be made for a work dir that is yet to come.
+        if root is None or not shared_disk.is_folder(
+            work_dir
+        ):  # A plan may be made for a work dir that is yet to come.
             return existing[0] if existing else work_dir / RECORD_FOLDER
         if root.is_relative_to(work_dir):
             raise ConfigError(f"{VARIABLE} ({root}) is in the work dir {work_dir}: name a folder outside it")
@@ -72,10 +89,11 @@ class Folders:
 
     def left_behind(self) -> Iterator[tuple[Path, Label]]:
         """The folders whose work dirs are not where they were: deleted, made anew, or moved and not run since."""
-        for folders in self._by_identity.values():
-            for folder in folders:
-                if (label := _label_in(folder)) and not label.is_current():
-                    yield folder, label
+        return ((folder, label) for folder, label in self._labels.items() if not label.is_current())
+
+    @functools.cached_property
+    def _labels(self) -> dict[Path, Label]:
+        return {each: label for folders in self._by_identity.values() for each in folders if (label := _label_in(each))}
 
 
 def is_outside(folder: Path) -> bool:
@@ -89,7 +107,7 @@ def make(folder: Path, work_dir: Path) -> None:
             folder.mkdir(exist_ok=True)
             return
         _remember(folder.parent)
-        label = Label(str(work_dir), lasting_identity_of(work_dir))
+        label = Label.of(work_dir)
         if _label_in(folder) != label:
             folder.parent.mkdir(parents=True, exist_ok=True)
             folder.mkdir(0o700, exist_ok=True)  # The root may be open to more people than the work dir is.
@@ -120,9 +138,8 @@ def _belongs_to(folder: Path, work_dir: Path) -> bool:
 
 def _label_in(folder: Path) -> Label | None:
     try:
-        data = json.loads((folder / _LABEL).read_bytes())
-        return Label(data["path"], data["identity"])
-    except (OSError, ValueError, KeyError, TypeError):
+        return Label(**json.loads((folder / _LABEL).read_bytes()))
+    except (OSError, ValueError, TypeError):
         return None
 
 
@@ -171,7 +188,7 @@ _not_remembered: set[Path] = set()
 
 
 def _remember(root: Path) -> None:
-    if root in _not_remembered or os.path.exists(_note_of(root)):
+    if root in _not_remembered or shared_disk.is_there(_note_of(root)):
         return
     try:
         _notes().mkdir(parents=True, exist_ok=True)

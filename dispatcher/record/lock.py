@@ -12,7 +12,7 @@ from enum import Enum
 from pathlib import Path
 
 from dispatcher.errors import RecordError
-from dispatcher.helpers import log
+from dispatcher.helpers import log, shared_disk
 from dispatcher.helpers.disk import disk_errors
 from dispatcher.model import TaskSpec
 from dispatcher.record.file_lock import FileLock
@@ -41,6 +41,7 @@ class DriverLock:
     def __init__(self, record: Path, work_dir: Path) -> None:
         self._record, self._work_dir = record, work_dir
         self._lock: FileLock | None = None
+        self._is_displaced = False
         self._note = record.with_suffix(".driver")
         self._reservation = record.with_suffix(_RESERVED)
 
@@ -53,7 +54,7 @@ class DriverLock:
                     f"another driver ({self._read_note()}) is running these tasks in {self._work_dir}. "
                     "Wait for it, or stop it first"
                 )
-            self._lock = lock
+            self._lock, self._is_displaced = lock, False
             _threads[self._record] = threading.get_ident()
             self.take(Message.CANCEL)  # It was meant for an earlier driver.
             self.end_reservation()
@@ -82,14 +83,25 @@ class DriverLock:
     def holder(self) -> str | None:
         """Who is driving the record now, if anyone is."""
         if self._lock is None:
-            if not self._note.exists():
+            if not shared_disk.is_there(self._note):
                 return None
-            probe = FileLock(self._record.with_suffix(".lock"))
             with contextlib.suppress(OSError):
-                if probe.acquire(timeout=0):
-                    probe.release()
+                if not FileLock(self._record.with_suffix(".lock")).is_held():
                     return None
         return self._read_note()
+
+    def confirm(self) -> None:
+        """Before the holder acts. Raises if it has been silent for so long that another driver has taken over."""
+        if self._lock and not self._lock.is_still_ours():
+            self._lock.release()
+            self._lock = None
+            _threads.pop(self._record, None)
+            self._is_displaced = True
+        if self._is_displaced:
+            raise BusyError(
+                f"this driver no longer holds {self._record}: its folder was removed or moved, or another driver took "
+                "over while this one was suspended or cut off. Jobs are left as they are; run it again to carry on"
+            )
 
     def is_held_by_this_thread(self) -> bool:
         """As in a callback or a signal handler, where waiting for the driver would be waiting for oneself."""
@@ -104,7 +116,11 @@ class DriverLock:
 
     def reserved(self) -> list[TaskSpec]:
         try:
-            rows = json.loads(self._reservation.read_text()) if self._reservation.exists() and self.holder() else []
+            rows = (
+                json.loads(self._reservation.read_text())
+                if shared_disk.is_there(self._reservation) and self.holder()
+                else []
+            )
         except (OSError, ValueError):
             return []
         return [
@@ -115,6 +131,7 @@ class DriverLock:
         self._reservation.unlink(missing_ok=True)
 
     def _read_note(self) -> str:
+        shared_disk.reach(self._note)
         try:
             return self._note.read_text() or "just starting"
         except OSError:
@@ -125,9 +142,10 @@ class DriverLock:
             self._file(message).touch(0o600)
 
     def has(self, message: Message) -> bool:
-        return self._file(message).exists()
+        return shared_disk.is_there(self._file(message))
 
     def take(self, message: Message) -> bool:
+        shared_disk.reach(self._file(message))
         try:
             self._file(message).unlink()
         except FileNotFoundError:
@@ -140,4 +158,4 @@ class DriverLock:
 
 def is_reserved(record: Path) -> bool:
     """Whether a driver may be about to add tasks to it."""
-    return os.path.exists(os.path.splitext(record)[0] + _RESERVED)
+    return shared_disk.is_there(os.path.splitext(record)[0] + _RESERVED)

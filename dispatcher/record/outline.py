@@ -6,13 +6,12 @@ It can be thrown away. It counts only while the journal is as it was when the ou
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
 
-from dispatcher.helpers import paths
+from dispatcher.helpers import paths, shared_disk
 from dispatcher.record import lock, sidecar
 from dispatcher.record.record import Record, paths_in
 from dispatcher.record.state import State
@@ -88,7 +87,7 @@ def _saved(path: Path) -> Outline | None:
 
 def _version_of(path: Path) -> tuple[int, int]:
     try:
-        status = os.stat(path)
+        status = shared_disk.status(path)
     except OSError:
         return -1, 0
     return status.st_size, status.st_mtime_ns

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from dispatcher.errors import RecordError
-from dispatcher.helpers import log
+from dispatcher.helpers import log, shared_disk
 from dispatcher.helpers.bulk import in_bulk
 from dispatcher.helpers.disk import disk_errors, sync_if_possible
 from dispatcher.record import entries, events, folders, snapshot
@@ -69,7 +69,7 @@ class Record:
 
     def catch_up(self) -> Record:
         """Replay what has been appended since the last call, up to any damage."""
-        if not self.path.exists():
+        if not shared_disk.is_there(self.path):
             return self
         try:
             with in_bulk():
@@ -113,6 +113,7 @@ class Record:
             return
         was_as_written, self._is_as_written = self._is_as_written, False
         if self.writable:
+            self.driver.confirm()
             self._journal.append([entry.to_json() for entry in new], any(entry.durable for entry in new))
         for entry in new:
             self._apply(entry)

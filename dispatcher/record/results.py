@@ -116,7 +116,7 @@ def result_of(state: State, task: TaskState, shared: Container[str], running: Co
         exit_code=exit_code,
         detail="\n".join(filter(None, notes)),
         job_id=job.id if job else None,
-        host=job.host if job else "",
+        host=job.host_of(task.attempt) if job else "",
         stderr=words.stderr or task.stderr,
         stdout=words.stdout,
         began=task.attempt.start if task.attempt else None,

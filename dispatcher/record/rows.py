@@ -211,6 +211,7 @@ class JobState(_Row):
     # What the script says.
     claimed: bool = False
     host: str = ""
+    appends_may_clash: bool = False  # On its disk, with those from another host.
     began: float | None = None
     exit: Exit | None = None
     time_is_up: bool = False  # It has begun to stop its tasks for that reason.
@@ -236,6 +237,9 @@ class JobState(_Row):
     stop: Cause | None = None
     reason_at_stop: str = ""  # What the scheduler said of it then, which a cancel replaces.
     closed: float | None = None
+
+    def host_of(self, attempt: Attempt | None) -> str:
+        return (attempt and attempt.host) or self.host
 
     @property
     def stage(self) -> Stage:

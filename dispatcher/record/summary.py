@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import time
 from collections import defaultdict
 from typing import Any
 
 from dispatcher._version import __version__
+from dispatcher.helpers import shared_disk
 from dispatcher.record import results
 from dispatcher.record.journal import FORMAT
 from dispatcher.record.record import Record
@@ -64,7 +64,7 @@ def load(record: Record) -> dict[str, Any] | None:
 
 
 def _version(record: Record) -> list[object]:
-    status = os.stat(record.path)
+    status = shared_disk.status(record.path)
     return [f"{__version__} {FORMAT}", status.st_size, status.st_mtime_ns]
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from dispatcher.helpers import disk
+from dispatcher.helpers.folder_identity import identity_of, identity_without_birth, inode_of
 from dispatcher.model import Cause, Input
 from dispatcher.record.last_words import Words
 from dispatcher.script.layout import ScriptEnd, TaskEnd
@@ -91,13 +91,22 @@ class Home(NamedTuple):
     host: str
     path: str
     identity: str  # Of the folder itself: kept by a move, not by a copy or by making it anew.
+    inode: int = 0
 
     @classmethod
     def of(cls, work_dir: Path) -> Home:
-        return cls(platform.node(), str(work_dir), disk.identity_of(work_dir))
+        return cls(platform.node(), str(work_dir), identity_of(work_dir), inode_of(work_dir))
 
     def is_same(self, other: Home) -> bool:
-        return self.identity == other.identity or (self.host, self.path) == (other.host, other.path)
+        return self.is_the_folder_of(other) or (self.host, self.path) == (other.host, other.path)
+
+    def is_the_folder_of(self, other: Home) -> bool:
+        return self.identity in other.identities or other.identity in self.identities
+
+    @property
+    def identities(self) -> tuple[str, ...]:
+        """Also as another host may see it."""
+        return tuple(dict.fromkeys([self.identity, identity_without_birth(self.inode)]))
 
 
 class Attempt(NamedTuple):
@@ -112,6 +121,7 @@ class Attempt(NamedTuple):
     output_count: int = 0  # Of its output files, if it has folders or wildcards among them.
     saved: bool = False  # It changed the task's checkpoint files.
     words: Words | None = None
+    host: str = ""  # If it is not the job's first.
 
     @property
     def has_run(self) -> bool:

@@ -40,11 +40,13 @@ _dp_mark_step() {
 }
 
 _dp_meet_earlier_attempt() {
-    local PATH=$_dp_path tag
+    local PATH=$_dp_path tag name
+    _dp_refresh "$_dp_marks".{0,end}
     if [[ ! -s $_dp_marks.0 ]]; then  # It was purged, so anything may have been changed.
         printf '%s\n' "${_dp_tag%_*}" "${_dp_sent_before[@]}" >|"$_dp_marks.0" && touch -t 198001010000 "$_dp_marks.0"
     fi
     [[ -e $_dp_marks.end ]] || _dp_mark end  # It was killed.
+    while IFS= read -r name; do _dp_refresh "$_dp_tree/$_dp_dir$name"; done < <(LC_ALL=C _dp_names_in end)
     read -r tag <"$_dp_marks.0"
     if [[ $tag != "$_dp_tag" ]]; then
         _dp_start_from 0 "${_dp_given[@]}"

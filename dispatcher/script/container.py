@@ -35,7 +35,6 @@ def lines(resources: Resources, binds: Sequence[str] = (), reruns: int = 0) -> I
     if not resources.container:
         return
     image, options = image_and_options(resources)
-    yield library.load("container.sh")
     yield f"_dp_strict_functions={quote(library.load('strict.sh')) if environment.is_strict(resources) else ''}"
     yield f"_dp_image={expanding(image)}"
     yield f"_dp_image_file={_pulled_file(image, resources, reruns) if _URI.match(image) else ''}"

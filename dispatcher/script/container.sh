@@ -29,6 +29,20 @@ _dp_open_container() {
     fi
 }
 
+# Before 1.4.5, Apptainer without privileges keeps the programs that mount the image in the task's group. A task that is
+# told to save its work still needs them.
+_dp_signal_group() {
+    local file line name members=()
+    [[ $1 != KILL && -r /proc/$$/stat ]] || { kill "-$1" -- "-$2" 2>/dev/null; return; }
+    for file in /proc/[0-9]*/stat; do
+        read -r line 2>/dev/null <"$file" || continue
+        name=${line#*(} name=${name%)*} line=${line##*) } line=${line#* * }
+        [[ ${line%% *} == "$2" ]] || continue
+        case $name in squashfuse* | fuse2fs | fuse-overlayfs | gocryptfs) ;; *) members+=("${file//[!0-9]/}") ;; esac
+    done
+    kill "-$1" "${members[@]}" 2>/dev/null
+}
+
 # --bind would split a path at a comma or a colon.
 _dp_bind() {
     local quoted=${1//\"/\"\"}
@@ -43,7 +57,7 @@ _dp_bind() {
 _dp_get_image() {
     local turn=0 puller status
     PATH=$_dp_path mkdir -p "${1%/*}"
-    until [[ -e $1 ]]; do
+    until _dp_is_there "$_dp_run" "$_dp_image_file"; do
         if (set -C; echo "$_dp_name" >"$1.$turn") 2>/dev/null; then
             # In the background, as a trap does not interrupt a command.
             "$_dp_apptainer" --quiet pull "$1.$turn.part" "$_dp_image" </dev/null 192<&- 193<&- &
@@ -52,7 +66,7 @@ _dp_get_image() {
             echo failed >|"$1.$turn"
             _dp_die "container: pulling $_dp_image gave status $status. If the nodes have no network, pull it yourself and give its path"
         fi
-        [[ -e $1.$turn ]] || _dp_die "container: cannot write in ${1%/*}"
+        _dp_is_there "$_dp_run" "$_dp_image_file.$turn" || _dp_die "container: cannot write in ${1%/*}"
         read -r puller <"$1.$turn"
         if _dp_is_pulling "$puller" "$1.$turn"; then PATH=$_dp_path sleep 1; else turn=$((turn + 1)); fi
     done

@@ -4,8 +4,8 @@
 # pool.sh claims tasks and finds other jobs' lists; alone.sh is for a pool of one. shares.sh fits tasks into the node.
 # It writes a task on the slots' pipe (198 here, 191 there), and hears on 196 how each ended. 197 is the open list.
 #
-# Owns: _dp_busy, _dp_is_through. Of the open list: _dp_home, _dp_count, _dp_skip_to, _dp_last. Of the entry at hand:
-# _dp_entry, _dp_position, _dp_number, _dp_expected, _dp_task_cpus, _dp_task_gpus.
+# Owns: _dp_busy, _dp_is_through, _dp_at (the node). Of the open list: _dp_home, _dp_count, _dp_skip_to, _dp_last. Of the entry
+# at hand: _dp_entry, _dp_position, _dp_number, _dp_expected, _dp_task_cpus, _dp_task_gpus.
 
 _dp_deal() {
     local how number
@@ -14,28 +14,35 @@ _dp_deal() {
     LC_ALL=C
     _dp_begin_dealing
     while :; do
-        while ((_dp_busy < _dp_slots)) && _dp_choose; do
+        while ((_dp_busy < _dp_slots * _dp_nodes)) && _dp_choose; do
             ((_dp_node_cpus)) && _dp_give_share
-            _dp_busy=$((_dp_busy + 1))
-            printf '%s _dp_i=%s\0' "$_dp_entry" "$_dp_number" >&198
+            _dp_busy=$((_dp_busy + 1)) _dp_entry="$_dp_entry _dp_i=$_dp_number"
+            if ((_dp_at)); then _dp_send_to_node "$_dp_at" "$_dp_entry"; else printf '%s\0' "$_dp_entry" >&198; fi
         done
         ((_dp_busy)) || break
         read -r -u 196 how number
-        [[ $how == left ]] && return
-        [[ $number ]] || continue  # The watchdog only says to look for new lists.
-        _dp_busy=$((_dp_busy - 1))
-        ((_dp_node_cpus)) && _dp_take_share_back "$number"
-        _dp_count_result "$how" "$number"
+        case $how in
+            left) return ;;
+            ready | closing | gone) "_dp_node_is_$how" "$number" ;;
+            *) [[ -z $number ]] || _dp_after_task "$how" "$number" ;;  # The watchdog only says to look for new lists.
+        esac
     done
     if _dp_has_lost_patience; then _dp_event "sick ${_dp_node:-unknown}"; fi
     _dp_note dealt ''
+}
+
+_dp_after_task() {
+    _dp_busy=$((_dp_busy - 1))
+    ((_dp_nodes > 1)) && _dp_count_result_of_node "$@"
+    ((_dp_node_cpus)) && _dp_take_share_back "$2"
+    _dp_count_result "$@"
 }
 
 # From any process of the job.
 _dp_tell_dealer() { echo "$1" >&196; }
 
 _dp_begin_dealing() {
-    _dp_busy=0 _dp_is_through=0 _dp_count=0
+    _dp_busy=0 _dp_at=0 _dp_is_through=0 _dp_count=0
     _dp_open_list "$_dp_name" || _dp_cannot_deal "cannot read the task list"
     _dp_prepare_pool
     if ((_dp_node_cpus)); then _dp_prepare_shares; fi
@@ -44,6 +51,7 @@ _dp_begin_dealing() {
 # _dp_open_list JOB. It is read as tasks start: a shell that held all of it would be slow to fork.
 _dp_open_list() {
     _dp_last=-1
+    _dp_is_there "$_dp_run" "jobs/$1.tasks" || return
     { exec 197<"$_dp_run/jobs/$1.tasks"; } 2>/dev/null || return
     _dp_home=$1 _dp_count=0 _dp_skip_to=0 _dp_last=1000000000
 }

@@ -1,12 +1,20 @@
 # shellcheck shell=bash
 # What SSHContext does on the far side, with bash and POSIX tools alone, in the C locale. Lists come on standard input.
+# It needs shared_disk.sh.
 
 # A folder that is not there has no files. One that cannot be entered may have: status 75 means try later.
 enter() {
-    cd "$1" 2>/dev/null && return
+    cd "$1" 2>/dev/null || { _dp_reach / "$1" && cd "$1" 2>/dev/null; } && return
     # shellcheck disable=SC2164
     case $(cd "$1" 2>&1) in *'No such file'* | *'Not a directory'*) exit 0 ;; esac
     cd "$1" || exit 75
+}
+
+# The folders on the way to a file. Lists have a folder's names together.
+reach() {
+    [[ ./${1%/*} == "$reached" ]] && return
+    reached=./${1%/*}
+    _dp_reach . "${1%/*}"
 }
 
 # Each line: OFFSET NAME. Prints \001 NAME \001 SIZE \001 and that many bytes for each file that exists.
@@ -15,6 +23,7 @@ read_files() {
     local offset name size names=() offsets=() i=0
     enter "$1"
     while read -r offset name; do
+        reach "$name"
         [[ -f $name ]] && names+=("$name") offsets+=("$offset")
     done
     ((${#names[@]})) || return 0
@@ -36,7 +45,7 @@ create_files() {
     set -C
     while read -r offset name; do
         { printf %s "$2" >"$name"; } 2>/dev/null
-        [[ -e $name || ! -d ${name%/*} ]] || printf %s "$2" >"$name" || return
+        _dp_is_there . "$name" || [[ ! -d ${name%/*} ]] || printf %s "$2" >"$name" || return
         echo "$offset $name"
     done | read_files .
     return "${PIPESTATUS[0]}"
@@ -47,6 +56,7 @@ list_files() {
     local name found=()
     enter "$1"
     while IFS= read -r -d '' name && [[ $name ]]; do
+        reach "$name"
         [[ -e $name ]] && found+=("$name")
     done
     ((${#found[@]})) || return 0
@@ -65,6 +75,8 @@ list_logs() {
     local name found=()
     enter "$1"
     while IFS= read -r -d '' name; do
+        reach "$name"
+        _dp_refresh "$name"
         [[ -f $name && -s $name && -r $name ]] && found+=("$name")
     done
     ((${#found[@]})) || return 0
@@ -78,6 +90,7 @@ send_files() {
     local name kind status names=() raw=0 packed=0
     cd "$1" || return
     while IFS= read -r -d '' name; do names+=("$name"); done
+    _dp_refresh "${names[@]}"  # tar does not open a file that seems to be empty.
     kind=$(kind_of_tar)
     archive() {
         if [[ $kind == plain ]]; then

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 from dispatcher.config import reading
 from dispatcher.config.checking import Checker
 from dispatcher.errors import ConfigError
 from dispatcher.resources import Resources
+
+_PREFIXES = ("#SBATCH", "#PBS", "#BSUB", "#JSUB", "#PJM", "#$", "#CONDOR")
+_ALSO_READ = {("#SBATCH", "#PBS"), ("#SBATCH", "#BSUB")}
 
 
 def template_lines(resources: Resources) -> list[str] | None:
@@ -24,23 +28,42 @@ def template_lines(resources: Resources) -> list[str] | None:
         ) from None
 
 
-def flag_lines(resources: Resources) -> list[str]:
-    return [flag.replace("\r\n", "\n").rstrip("\r") for flag in resources.custom_flags]
-
-
 def user_lines(resources: Resources) -> list[str]:
-    return [*(template_lines(resources) or []), *flag_lines(resources)]
+    return ["\n".join(template_lines(resources) or []), *resources.custom_flags]
 
 
-def check(resources: Resources, checker: Checker) -> None:
-    """Raise for a template that cannot be filled in. A flag without a prefix is a command, which ends the header."""
-    template_lines(resources)
-    command = ""
-    for flag in (line.strip() for each in flag_lines(resources) for line in each.split("\n")):
-        if re.match(r"-|(SBATCH|PBS|BSUB|JSUB|PJM)\b", flag):
-            checker.slip("resources.custom_flags", f"{flag!r} has no effect without its prefix, such as #SBATCH")
-        elif command and re.match(r"#(SBATCH|PBS|BSUB|JSUB|PJM)\b", flag):
-            checker.slip("resources.custom_flags", f"{flag!r} has no effect after the command {command!r}")
-        elif not flag.startswith("#"):
-            command = command or flag
+def in_effect(entries: Iterable[str], prefix: str) -> list[str]:
+    """A header's lines, with each directive as the scheduler needs it: behind its prefix, and before any command."""
+    head, rest = list[str](), list[str]()
+    for entry in entries:
+        is_in_a_document = False
+        for line in entry.replace("\r\n", "\n").rstrip("\r").split("\n"):
+            is_part_of_a_command = is_in_a_document or (bool(rest) and rest[-1].endswith("\\"))
+            if prefix and not is_part_of_a_command and (directive := _as_directive(line, prefix)):
+                head.append(directive)
+            elif rest or line.strip()[:1] not in ("", "#"):
+                rest.append(line)
+                is_in_a_document |= re.search(r"(?<!<)<<(?!<)", line) is not None
+            else:
+                head.append(line)
+    return head + rest
+
+
+def _as_directive(line: str, prefix: str) -> str | None:
+    """`# SBATCH` and `##SBATCH` are how people switch one off."""
+    if re.match(rf"{re.escape(prefix)}\s", line):
+        return line
+    found = re.fullmatch(rf"\s*(?:#?{re.escape(prefix[1:])}(?:\s+|(?=-))|(?=-))(\S.*)", line, re.I)
+    return f"{prefix} {found[1]}" if found else None
+
+
+def check(resources: Resources, prefix: str, checker: Checker) -> None:
+    """Raise for a template that cannot be filled in, and for directives that could only be ignored."""
+    lines = in_effect(user_lines(resources), prefix)
+    for line in lines if prefix else ():
+        word, _, options = line.strip().partition(" ")
+        if word in _PREFIXES and word != prefix and (prefix, word) not in _ALSO_READ:
+            checker.slip("resources.custom_flags", f"{line!r} has no effect here, where directives begin with {prefix}")
+        elif word == prefix and re.match(r"\s*[\u2010-\u2015\u2212]", options):
+            checker.slip("resources.custom_flags", f"{line!r} has no effect with that dash: type a plain hyphen")
     checker.finish()

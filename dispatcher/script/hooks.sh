@@ -8,6 +8,7 @@ _dp_claim() {
     { echo "$_dp_id" >"$file"; } 2>/dev/null && holder=$_dp_id
     set +C
     # A requeued job, or a replica, finds its own id. A cleaned run has no claims folder.
+    [[ $holder ]] || _dp_reach "$_dp_run" claims
     [[ $holder ]] || read -r holder 2>/dev/null <"$file" || { sleep 1 && read -r holder 2>/dev/null <"$file"; }
     if [[ -z $holder && -d ${file%/*} ]]; then
         echo "dispatcher: cannot write $file: is the disk full, or read-only here?" >&2
@@ -58,3 +59,14 @@ _dp_ask_lifetime() { :; }
 _dp_watch_steps() { :; }
 _dp_listen_to_steps() { :; }
 _dp_steps_were_told() { return 1; }
+
+# For one with a launcher of its own, which is to keep to a task's part: see launchers.sh.
+_dp_prepare_launcher() { :; }
+_dp_tell_launcher() { :; }
+
+# nodes.sh replaces these. It needs two more from a scheduler: `_dp_list_other_nodes`, which prints their names, and
+# `_dp_run_on_node NODE SCRIPT`, which runs bash there with this environment, input and output, and ends if the node does.
+_dp_start_nodes() { :; }
+_dp_signal_nodes() { :; }
+_dp_wait_for_nodes() { :; }
+_dp_node_rests() { return 1; }

@@ -15,11 +15,12 @@ _dp_check_inputs() {
         _dp_report_lacking_common
     elif [[ ! -e $_dp_begun ]]; then
         _dp_each_lacking_common _dp_note_lacking
+        _dp_refresh "$_dp_run/tags"
         [[ -e $_dp_begun ]] && _dp_lacks_common=''  # Another job's set-up has begun meanwhile.
     fi
     [[ $_dp_lacks_common ]] || : >"$_dp_begun"
     [[ ! -e $list ]] || ((_dp_requeued || _dp_replicated)) || while IFS= read -r -d '' entry; do
-        [[ -e ${entry#* } ]] && continue
+        _dp_is_there "$_dp_tree" "${entry#* }" && continue
         if [[ $entry == -* ]]; then gone=${entry#* }; else _dp_lacks[${entry%% *}]=${entry#* }; fi
     done <"$list"
     [[ -z $gone ]] || _dp_event "warn the input $gone is gone: a task has used it up, or it was purged"
@@ -42,6 +43,6 @@ _dp_each_lacking_common() {
     [[ -e $_dp_common_list ]] || return 0
     [[ -s $_dp_begun.used ]] && IFS= read -r -d '' used <"$_dp_begun.used"
     while IFS= read -r -d '' entry; do
-        [[ -e $_dp_tree/$entry || $used == *$'\037'"$entry"$'\037'* ]] || "$@" "$entry"
+        _dp_is_there "$_dp_tree" "$entry" || [[ $used == *$'\037'"$entry"$'\037'* ]] || "$@" "$entry"
     done <"$_dp_common_list"
 }

@@ -35,6 +35,7 @@ class TaskEnd(str, Enum):
     LOST_COMMON_INPUT = "lost-common"  # Before anything had run in its tree.
     GONE_COMMON_INPUT = "gone-common"  # Later, so a task may have used it up.
     LOST_FOLDER = "lost-folder"
+    LOST_NODE = "lost-node"  # Another one than the job's first, which goes on.
     SPOILT = "spoilt"  # It did not run, as an earlier attempt has changed what it needs in order to start afresh.
     STOPPED = "stopped"  # Along with its job.
     REVOKED = "revoked"

@@ -8,10 +8,13 @@ survey() {
     enter "$1"
     while IFS= read -r -d '' name; do
         has_any=1
-        [[ -d $name ]] && starts+=("$name")
+        _dp_is_there . "$name" && [[ -d $name ]] && starts+=("$name")
     done
     [[ $has_any ]] || for name in work.* logs; do [[ -d $name ]] && starts+=("$name"); done
     ((${#starts[@]})) || return 0
+    # By an old size, a file would pass for one that has a copy.
+    _dp_is_cached_by_hosts . && printf '%s\0' "${starts[@]}" | xargs -0 "$BASH" -c 'find "$@" -type f -print0' find 2>/dev/null |
+        while IFS= read -r -d '' name; do _dp_refresh "$name"; done
     printf '%s\0' "${starts[@]}" | xargs -0 "$BASH" -c "$(declare -f describe_below); describe_below \"\$@\"" survey
 }
 

@@ -13,10 +13,14 @@ _dp_find_deadline  # deadline.sh
 _dp_start_watchdog
 _dp_has_work || _dp_finish  # pool.sh or alone.sh
 _dp_get_files
+_dp_look_at_disk  # shared_logs.sh
+_dp_start_nodes  # nodes.sh, in a job of several.
+_dp_note_inherited  # launchers.sh
 
 : the set-up
 
 _dp_take_the_shell_back
+_dp_prepare_launchers
 _dp_run_tasks  # With dealer.sh and slot.sh.
 _dp_run_append_script
 _dp_finish

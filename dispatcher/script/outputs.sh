@@ -14,6 +14,8 @@ _dp_check_outputs() {
 # For folders and wildcards. The driver compares the count with what it finds, and so sees a later loss of a part.
 _dp_count_outputs() {
     local pattern count total=0
+    # Its ranks on other nodes may have made them.
+    for pattern in "${_dp_outputs[@]}" "${_dp_maybe[@]}"; do _dp_reach "$_dp_tree/$_dp_dir" "$pattern"; done
     for pattern in "${_dp_outputs[@]}"; do
         count=1
         [[ -f $_dp_tree/$_dp_dir/$pattern ]] || count=$(_dp_count "$pattern") || { _dp_end="missing $pattern"; return; }

@@ -11,7 +11,7 @@
 _dp_most_fruitless=8  # So many lists without a task that is short enough, and a job looks no further.
 
 # Hooks, which a context without a shared disk replaces. Names are relative to the run's folder.
-_dp_get() { _dp_got=''; read -r _dp_got 2>/dev/null <"$_dp_run/$1"; }
+_dp_get() { _dp_got=''; _dp_is_there "$_dp_run" "$1" && read -r _dp_got 2>/dev/null <"$_dp_run/$1"; }
 _dp_put() { printf '%-63s\n' "$2" 2>/dev/null 1<>"$_dp_run/$1"; }
 
 # 1 if it is taken, and 2 if it cannot be made. For the void, see engine/loop/pools.py.
@@ -30,9 +30,9 @@ _dp_why_not_claimed() {
 # In a slot, before the task.
 _dp_get_ready() {
     local input
-    for input in "${_dp_required[@]}"; do [[ -e $_dp_tree/$input ]] || _dp_lacks[_dp_i]=$input; done
+    for input in "${_dp_required[@]}"; do _dp_is_there "$_dp_tree" "$input" || _dp_lacks[_dp_i]=$input; done
     for input in "${_dp_wanted[@]}"; do
-        [[ -e $_dp_tree/$input ]] && continue
+        _dp_is_there "$_dp_tree" "$input" && continue
         _dp_event "warn the input $input is gone: a task has used it up, or it was purged"
         break
     done
@@ -48,6 +48,7 @@ _dp_has_work() {
         _dp_event() { :; }
         _dp_write_hint() { :; }
         _dp_node_cpus=0
+        _dp_has_lost_patience() { return 1; }
         _dp_begin_dealing
         _dp_choose || ((_dp_is_through))
     )

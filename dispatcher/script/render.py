@@ -13,7 +13,7 @@ from dispatcher.helpers import paths
 from dispatcher.helpers.digests import fingerprints_so_far
 from dispatcher.model import Launch, Member, Parcel
 from dispatcher.resources import Resources
-from dispatcher.script import container, environment, header, layout, library
+from dispatcher.script import container, environment, layout, library
 from dispatcher.script.words import quote
 
 LONG_LIST = 100  # A list of more common inputs is written once for their tree, and not for each launch.
@@ -21,6 +21,7 @@ _RUNNER = (
     *("runner.sh", "events.sh", "hooks.sh", "setup.sh", "strict.sh", "stopping.sh", "deadline.sh", "watchdog.sh"),
     *("dealer.sh", "slot.sh", "inputs.sh", "patterns.sh", "outputs.sh", "parts.sh", "strays.sh"),
     *("marks.sh", "attempts.sh", "checkpoints.sh", "last_words.sh"),
+    *("shared_disk.sh", "shared_logs.sh", "launchers.sh"),
 )
 # One program with plain words and redirections, which means the same with `exec` before it.
 _ONE_PROGRAM = re.compile(r"([\w./][\w./+-]*)(?: +(?:[12]?>>? ?|< ?)?[\w./+,:=@%-]+)* *", re.A)
@@ -30,7 +31,7 @@ _ONE_PROGRAM = re.compile(r"([\w./][\w./+-]*)(?: +(?:[12]?>>? ?|< ?)?[\w./+,:=@%
 class Frame:
     """What a machine and its context put around the runner."""
 
-    header: list[str]
+    header: list[str]  # With the user's flags.
     prologue: list[str]
     job_id: str  # These six are the machine's `JobVariables`.
     element: str
@@ -44,6 +45,7 @@ class Frame:
     lifetime: int | None  # For how long it can run tasks, whoever enforces that.
     replicated: bool
     hooks: str
+    is_one_host: bool = False  # All of the machine's jobs run on the same.
     also_read: tuple[str, ...] = ()  # Folders that inputs are links to.
 
 
@@ -53,7 +55,6 @@ def script(launch: Launch, frame: Frame) -> str:
     appended = environment.script(resources.append_script, resources) if resources.append_script else ""
     lines = [
         *frame.header,
-        *header.flag_lines(resources),
         "",
         '[ -n "$BASH_VERSION" ] || exec bash "$0" "$@"',
         *frame.prologue,
@@ -72,10 +73,13 @@ def script(launch: Launch, frame: Frame) -> str:
         f"_dp_common_list=$_dp_run/{_common_list_of(launch)}",
         f"_dp_is_strict={'1' if environment.is_strict(resources) else ''}",
         f"_dp_append_script={appended} _dp_retry_from={resources.strategy['retry_from'] or 'start'}",
+        f"_dp_is_one_host={int(frame.is_one_host)} _dp_envs={quote(' '.join(resources.envs))}",
+        f"_dp_cpu_per_node={resources.cpu_per_node} _dp_slot_cpus={_cpus_of_a_slot(launch)} _dp_nodes={launch.nodes}",
         "set --",
-        *map(library.load, _RUNNER),
+        *map(library.load, _RUNNER + ("container.sh",) * bool(resources.container)),
         *_for_the_dealer(launch, frame),
         frame.hooks,
+        *map(library.load, ("nodes.sh", "deputy.sh") if launch.nodes > 1 else ()),
         "",
     ]
     before, after = library.load("main.sh").split("\n: the set-up\n")
@@ -83,15 +87,26 @@ def script(launch: Launch, frame: Frame) -> str:
     return "\n".join([*lines, before, *setup, after, ""])
 
 
+def _cpus_of_a_slot(launch: Launch) -> int:
+    """If tasks without shares run side by side on a job's only node; otherwise 0."""
+    resources, side_by_side = launch.resources, min(launch.resources.slots, _longest_list(launch))
+    if launch.has_shares or side_by_side < 2 or resources.number_node > 1:
+        return 0
+    return max(1, resources.cpu_per_node // int(side_by_side))
+
+
+def _longest_list(launch: Launch) -> float:
+    return math.inf if launch.seat else max(map(len, launch.jobs.values()))
+
+
 def _for_the_dealer(launch: Launch, frame: Frame) -> Iterator[str]:
     resources = launch.resources
     if launch.has_shares:
-        longest = math.inf if launch.seat else max(map(len, launch.jobs.values()))
-        yield f"_dp_slots={min(resources.cpu_per_node, longest)}"
+        yield f"_dp_slots={min(resources.cpu_per_node, _longest_list(launch))}"
         yield f"_dp_node_cpus={resources.cpu_per_node} _dp_node_gpus={resources.gpu_per_node}"
         yield library.load("shares.sh")
     else:
-        yield "_dp_node_cpus=0"
+        yield "_dp_node_cpus=0 _dp_node_gpus=0"
     if launch.seat:
         yield f"_dp_pool={launch.seat.pool} _dp_seat=$(({launch.seat.number} + _dp_element)) _dp_node={frame.node}"
         yield f"_dp_patience={launch.patience}"
@@ -191,6 +206,8 @@ def _task(number: int, member: Member, resources: Resources, packed: bool) -> st
     text += f" _dp_spare=({' '.join(map(quote, spare))})"
     if member.scope != (".",):
         text += f" _dp_scope=({_patterns(member.scope)})"
+    if streams := [key for key, log in (("out", spec.outlog), ("err", spec.errlog)) if log in member.shared_logs]:
+        text += f" _dp_shared_logs={','.join(streams)}"
     if member.given:
         text += f" _dp_given=({' '.join(map(quote, member.given))})"
     if member.sent_before:

@@ -3,8 +3,8 @@
 #
 # Owns: _dp_how (what to say if the script ends now), _dp_failed, _dp_requeued, _dp_path (as the job got it), _dp_epoch,
 # _dp_text (the user's lines that are being run), _dp_user_trap, _dp_pipefail, _dp_devices, _dp_slot_pids.
-# Descriptors: 191 the dealer's tasks, 192 a lock on those, 193 the watchdog's wake-up, 194 and 195 a slot's tether,
-# 196 to 198 the dealer's.
+# Descriptors: 189 and 190 those of a deputy, 191 the dealer's tasks, 192 a lock on those, 193 the watchdog's wake-up,
+# 194 and 195 a slot's tether, 196 to 198 the dealer's.
 
 _dp_how=setup _dp_failed=0 _dp_requeued=0 _dp_path=$PATH _dp_user_trap='' _dp_tmp='' _dp_text=''
 _dp_before_exit=_dp_take_the_exit_trap_back  # See strict.sh.
@@ -25,6 +25,7 @@ _dp_claim_or_leave() {
 # From here on, whatever ends the script also says so.
 _dp_say_that_it_has_begun() {
     [[ $EPOCHREALTIME ]] || _dp_epoch=$(($(date +%s) - SECONDS))
+    _dp_reach "$_dp_run" "events/$_dp_name"
     [[ -s $_dp_run/events/$_dp_name ]] && _dp_requeued=1
     export DISPATCHER_JOB=$_dp_name
     _dp_event "begin $_dp_id $HOSTNAME"
@@ -58,6 +59,7 @@ _dp_start_watchdog() {
 
 _dp_get_files() {
     _dp_fetch || _dp_die "cannot fetch the job's files"
+    _dp_refresh "$_dp_run" "$_dp_run/jobs" "$_dp_run/tags" "$_dp_tree"
     cd "$_dp_tree" || _dp_die "cannot enter $_dp_tree"
     _dp_check_inputs
     REMOTE_ROOT=$_dp_tree
@@ -110,6 +112,7 @@ _dp_run_tasks() {
     local _dp_slot _dp_slot_pid
     _dp_slot_pids=()
     ((_dp_gpus)) && _dp_give_each_gpu_its_slots
+    ((_dp_node_gpus)) && _dp_count_devices
     exec 191< <(_dp_deal) || _dp_die "cannot start the dealer"
     printf x >&192
     for ((_dp_slot = 0; _dp_slot < _dp_slots; _dp_slot++)); do
@@ -121,6 +124,7 @@ _dp_run_tasks() {
         _dp_wait "$_dp_slot_pid"
         ((_dp_code == 0)) || _dp_failed=1
     done
+    _dp_wait_for_nodes
     [[ -e $_dp_tmp/dealt ]] || _dp_failed=1  # The dealer was killed, or a slot left early.
     if [[ -e $_dp_tmp/stop || -e $_dp_tmp/told ]]; then exit 143; fi
 }
@@ -129,6 +133,11 @@ _dp_give_each_gpu_its_slots() {
     _dp_find_devices "$_dp_gpus"
     ((_dp_gpus <= ${#_dp_devices[@]})) || _dp_gpus=${#_dp_devices[@]}
     _dp_slots=$((_dp_slots * _dp_gpus))
+}
+
+_dp_count_devices() {
+    _dp_find_devices "$_dp_node_gpus"
+    ((_dp_node_gpus <= ${#_dp_devices[@]})) || _dp_node_gpus=${#_dp_devices[@]}
 }
 
 # _dp_find_devices COUNT: sets $_dp_devices to those that the job was given, or else to the first so many.

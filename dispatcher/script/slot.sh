@@ -12,6 +12,8 @@ _dp_run_slot() {
     _dp_open_slot
     while _dp_take_task; do
         _dp_is_stopping && return 1
+        _dp_refresh "$_dp_run/tags" "$_dp_run/marks"
+        _dp_reach "$_dp_tree" "$_dp_dir"
         _dp_get_ready
         if _dp_is_settled; then _dp_end=kept; else _dp_run_task; fi
         _dp_tell_dealer "${_dp_end%% *} $_dp_i"
@@ -20,12 +22,14 @@ _dp_run_slot() {
 }
 
 _dp_run_task() {
-    _dp_end=ok _dp_code=0 _dp_detail='' _dp_step=0 _dp_log_sizes='0 0' _dp_is_marked='' _dp_has_just_saved=''
+    _dp_end=ok _dp_code=0 _dp_detail='' _dp_step=0 _dp_log_sizes='0 0' _dp_is_marked='' _dp_has_just_saved='' _dp_own_out='' _dp_own_err=''
     # The driver may revoke a task just as it starts. Each side writes before it reads, so one sees the other.
     _dp_event "start $_dp_i"
+    _dp_refresh "$_dp_run"
     _dp_may_be_kept_from_starting && _dp_check_start
     [[ $_dp_end == ok ]] && _dp_begin_attempt
     _dp_has_logs_already && _dp_note_log_sizes
+    [[ $_dp_shared_logs && $_dp_appends_may_clash ]] && _dp_open_own_logs
     [[ $_dp_saves ]] && _dp_before_checkpoints
     [[ $_dp_common_patterns ]] && _dp_before_part
     while [[ $_dp_end == ok ]]; do
@@ -39,6 +43,7 @@ _dp_run_task() {
 _dp_open_slot() {
     _dp_known='' _dp_exec='' _dp_stopped=0 _dp_has_failed=0 _dp_pid='' _dp_untagged='' _dp_errors=$_dp_tmp/errors.$_dp_slot
     ((_dp_gpus)) && _dp_device=${_dp_devices[_dp_slot % _dp_gpus]}
+    ((_dp_slot_cpus)) && _dp_export_part_of_slot
     [[ $_DP_TMP ]] && export _DP_SLOT=$_dp_slot  # For steps.sh.
     _dp_note "slot.$_dp_slot" 0
     _dp_trap_in_slot
@@ -62,7 +67,7 @@ _dp_take_task() {
         (($? > 128 && !_dp_stopped)) || { _dp_next=''; break; }  # A TMOUT of the user's may end the wait.
     done
     printf x >&192
-    _dp_scope=(.) _dp_given=() _dp_sent_before=()
+    _dp_scope=(.) _dp_given=() _dp_sent_before=() _dp_shared_logs=''
     [[ $_dp_next ]] && eval "$_dp_next"
 }
 
@@ -104,7 +109,7 @@ _dp_run_step() {
     while [[ ${_dp_step_tags[_dp_step]} && -e $_dp_run/tags/${_dp_step_tags[_dp_step]} ]]; do _dp_step=$((_dp_step + 1)); done
     ((_dp_step && _dp_is_marked)) && _dp_mark_step
     [[ $_dp_program == "$_dp_known" ]] || _dp_look_up_program
-    _dp_command </dev/null 191<&- 192<&- 193<&- 196<&- 195>"$_dp_tether" 194<&- &
+    _dp_command </dev/null 189<&- 190<&- 191<&- 192<&- 193<&- 196<&- 195>"$_dp_tether" 194<&- &
     _dp_pid=$! _dp_step_began=$SECONDS
     # Overwritten in place: truncating a file makes some file systems flush it.
     echo "$_dp_pid $_dp_i $_dp_tag" 1<>"$_dp_tmp/slot.$_dp_slot"
@@ -123,8 +128,8 @@ _dp_command() {
     trap - TERM
     [[ -d $_dp_tree/$_dp_dir && $_dp_out$_dp_err != */* ]] || _dp_make_folders
     cd "$_dp_tree/$_dp_dir" || exit
-    if [[ $_dp_out ]]; then exec >>"./$_dp_out" || exit; fi
-    if [[ $_dp_err ]]; then exec 2>>"./$_dp_err" || exit; fi
+    if [[ $_dp_out ]]; then exec >>"${_dp_own_out:-./$_dp_out}" || exit; fi
+    if [[ $_dp_err ]]; then exec 2>>"${_dp_own_err:-./$_dp_err}" || exit; fi
     export DISPATCHER_TASK_INDEX=$_dp_index DISPATCHER_ATTEMPT=$_dp_attempt
     ((_dp_gpus)) && export CUDA_VISIBLE_DEVICES=$_dp_device
     [[ $_dp_cpus ]] && _dp_export_share
@@ -149,6 +154,7 @@ _dp_make_folders() {
 }
 
 _dp_finish_step() {
+    [[ $_dp_own_out$_dp_own_err ]] && _dp_add_to_shared_logs
     ((_dp_replicated)) || _dp_untagged="$_dp_untagged ${_dp_step_tags[_dp_step]}"
     _dp_tag_steps
     _dp_step=$((_dp_step + 1))
@@ -177,6 +183,7 @@ _dp_end_steps() {
 _dp_end_task() {
     [[ $_dp_untagged ]] && _dp_end_steps
     [[ $_dp_left ]] && _dp_end_strays
+    [[ $_dp_own_out$_dp_own_err ]] && _dp_add_to_shared_logs
     [[ $_dp_end == ok ]] && ((!_dp_replicated)) && _dp_check_outputs
     [[ $_dp_is_marked && ($_dp_end != ok || $_dp_is_audited) ]] && _dp_close_attempt
     [[ $_dp_common_patterns ]] && ((!_dp_replicated)) && _dp_report_part

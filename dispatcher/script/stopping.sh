@@ -53,9 +53,13 @@ _dp_signal_tasks() {
     local file pid rest
     set +f
     for file in "$_dp_tmp"/slot.*; do
-        read -r pid rest 2>/dev/null <"$file" && ((pid)) && kill "-$1" -- "-$pid" 2>/dev/null
+        read -r pid rest 2>/dev/null <"$file" && ((pid)) && _dp_signal_group "$1" "$pid"
     done
+    _dp_signal_nodes "$1"
 }
+
+# _dp_signal_group SIGNAL GROUP. container.sh replaces it.
+_dp_signal_group() { kill "-$1" -- "-$2" 2>/dev/null; }
 
 # After the user's set-up, which may ignore a warning or handle it in its own way.
 _dp_trap_warnings() {

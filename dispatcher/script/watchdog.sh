@@ -38,6 +38,7 @@ _dp_watchdog() {
             # Seldom once the job is under way: thousands of jobs may share the file system.
             orders=$((clock + (clock < 60 ? 1 : 15)))
             _dp_fetch_orders
+            _dp_refresh "$_dp_run" "$_dp_run/claims"
             read -r word 2>/dev/null <"$_dp_run/claims/$_dp_name"
             [[ $word == fenced ]] && _dp_halt term
             # Nobody knows of this job any more, so its tasks may be started again. A disk may be away for a moment.
@@ -107,7 +108,7 @@ _dp_watch_tasks() {
         (($1)) && _dp_is_revoked "$tag" "$number" && why=revoked
         if [[ $why ]]; then
             _dp_note "why.$tag" "$why $clock"
-            kill -TERM -- "-$pid" 2>/dev/null
+            _dp_signal_group TERM "$pid"
         fi
     done
 }

@@ -51,9 +51,6 @@ def test_resources_may_hold_another_programs_keys(caplog):
     [
         {"env": {"A": "1"}},
         {"kwargs": {"envs": {"A": "1"}}},
-        {"custom_flags": ["-A grant"]},
-        {"custom_flags": ["SBATCH -A grant"]},
-        {"custom_flags": ["echo hello", "#SBATCH -A grant"]},
     ],
     ids=str,
 )

@@ -32,7 +32,7 @@ def header(kind, label=None, **settings):
 
 GOLDEN = {
     "PBS": f"""#!/bin/bash -l
-#PBS -l select=2:ncpus=4:mpiprocs=4:ngpus=2:mem=8192mb
+#PBS -l select=2:ncpus=4:mpiprocs=4:ngpus=2:mem=8192mb:ompthreads=1
 #PBS -l place=scatter
 #PBS -l walltime=25:00:30
 #PBS -q long
@@ -165,7 +165,7 @@ def test_a_template_without_an_output_flag_still_gets_a_job_log(tmp_path):
         ("ncpus=16", ["nodes=2:ngpus=2", "mem=16384mb"]),
         ("nodes=2:ppn=8", ["ngpus=4", "mem=16384mb"]),
         ("nodes=2:ppn=8:ngpus=1,mem=1gb", []),
-        ("place=pack", ["select=2:ncpus=4:mpiprocs=4:ngpus=2:mem=8192mb"]),
+        ("place=pack", ["select=2:ncpus=4:mpiprocs=4:ngpus=2:mem=8192mb:ompthreads=1"]),
         ("select=1:mem=1gb", []),
     ],
 )

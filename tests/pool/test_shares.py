@@ -85,7 +85,7 @@ def test_a_task_is_told_its_share(lab, monkeypatch, envs, threads):
         ({"cpus": 5}, {}, r"task 1 \(big\): it needs 5 CPUs, and fits no job, as cpu_per_node is 4"),
         ({"gpus": 1}, {}, "it needs 1 GPU, and fits no job, as gpu_per_node is 0"),
         ({"cpus": 3, "resources": {"cpu_per_node": 2}}, {}, "cpu_per_node is 2"),
-        ({"cpus": 1}, {"number_node": 2}, "shares of one node"),
+        ({"cpus": 1}, {"number_node": 2}, "only on a job's first node"),
         ({"cpus": 0}, {}, "cpus: must be 1 or more"),
         ({"cpus": 1.5}, {}, "cpus: expected a whole number"),
         ({"expected_time": "soon"}, {}, "expected_time: expected a length of time"),

@@ -16,4 +16,5 @@ def test_the_runner_writes_the_events_that_the_record_reads():
 
 def test_the_runner_ends_tasks_in_the_ways_that_the_record_knows():
     written = set(re.findall(r'\b(?:_dp_end|_dp_common_result|why)="?([a-z-]+)', SHELL))
+    written.update(re.findall(r'_dp_event "end \$number 0 0 ([a-z-]+)', SHELL))
     assert written == {each.value for each in layout.TaskEnd}

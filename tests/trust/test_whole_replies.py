@@ -1,20 +1,15 @@
 """A reply counts only if it is whole, clocks do not go back, and the runner keeps its own files."""
 
 import contextlib
-import errno
-import fcntl
-import os
 import resource
 import subprocess
 import sys
 import tempfile
-import time
 
 import pytest
 
 from dispatcher import TasksFailedError
 from dispatcher.contexts.local import LocalContext
-from dispatcher.record.file_lock import DEAD_AFTER, FileLock
 from tests.machines.test_slurm import calls, slurm_says, wrap
 from tests.support.waiting import until
 from tests.trust.habits import NO_RETRY, leave_running
@@ -122,28 +117,6 @@ def test_a_driver_waits_for_a_command_that_holds_the_record(slurm):
     assert fetch.wait() == 0
 
 
-@pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK])
-def no_locks(monkeypatch, request):
-    def refuse(*_):
-        raise OSError(request.param, os.strerror(request.param))
-
-    monkeypatch.setattr(fcntl, "flock", refuse)
-
-
-def test_a_run_works_on_a_disk_without_locks(lab, no_locks, caplog):
-    tasks = lab.tasks(2, lab.gate())
-    leave_running(lab, tasks, "t0", "t1")
-    lab.open()
-    lab.run(tasks)
-    assert lab.ran() == {"t0": 1, "t1": 1}
-    assert caplog.text.count("is on a disk without file locks") == 1
-
-
-def test_check_says_that_a_disk_has_no_locks(lab, no_locks):
-    steps = {step.name: step for step in lab.load_machine().check()}
-    assert steps["job"].passed and "without file locks" in steps["write"].detail
-
-
 def test_check_refuses_a_disk_on_which_two_can_create_one_file(lab, monkeypatch):
     def create(context, run, names, content):
         context.write(run, dict.fromkeys(names, content))
@@ -152,24 +125,3 @@ def test_check_refuses_a_disk_on_which_two_can_create_one_file(lab, monkeypatch)
     monkeypatch.setattr(type(lab.load_machine().context), "create", create)
     last = lab.load_machine().check()[-1]
     assert (last.name, last.passed) == ("write", False) and "created twice" in last.detail
-
-
-def test_without_locks_a_second_holder_is_kept_out_until_the_first_lets_go(tmp_path, no_locks):
-    first, second = FileLock(tmp_path / "lock"), FileLock(tmp_path / "lock")
-    assert (first.acquire(0), second.acquire(0)) == (True, False)
-    first.release()
-    assert second.acquire(0)
-    second.release()
-
-
-def test_without_locks_a_killed_holder_counts_no_more_at_once_here_and_after_its_silence_elsewhere(tmp_path, no_locks):
-    with subprocess.Popen(["true"]) as dead:
-        pass
-    (tmp_path / f"lock+00+{dead.pid}+{os.uname().nodename}").touch()
-    elsewhere = tmp_path / "lock+01+1+another-host"
-    elsewhere.touch()
-    lock = FileLock(tmp_path / "lock")
-    assert not lock.acquire(0)
-    os.utime(elsewhere, (time.time() - DEAD_AFTER - 1,) * 2)
-    assert lock.acquire(0)
-    lock.release()

@@ -152,7 +152,7 @@ class SSHContext(ShellContext):
     def _stream(
         self, script: str, feed: Iterable[bytes] = (), patience: float = COMMAND_TIMEOUT
     ) -> Generator[bytes, None, None]:
-        call = self._call(f"{library.load('files.sh')}\n{script}", feed, patience)
+        call = self._call(f"{library.for_files()}\n{script}", feed, patience)
         yield from call.blocks()
         if call.status:
             words = Reply(call.status, b"", call.stderr).words

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dispatcher.engine.commands import briefing, moving
+from dispatcher.engine.commands import briefing, foresight, moving
 from dispatcher.engine.files.log_offsets import note_log_offsets
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.engine.resume import identity, recovery, scan
@@ -14,7 +14,7 @@ from dispatcher.engine.resume.decisions import Circumstances, Treatment
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.resume.reconcile import Reconciliation, reconcile
 from dispatcher.errors import ConfigError
-from dispatcher.helpers import disk, log
+from dispatcher.helpers import disk, log, shared_disk
 from dispatcher.model import TaskSpec
 from dispatcher.record import entries, outline
 from dispatcher.record.values import Ending, Phase
@@ -26,7 +26,7 @@ class Admission:
     def __init__(self, driver: Driver, choice: Choice, kin: Kin) -> None:
         self._driver, self._session = driver, driver.session
         self._neighbours = choice.neighbours
-        if choice.record.work_dir.is_dir():  # For a plan it need not be.
+        if shared_disk.is_folder(choice.record.work_dir):  # For a plan it need not be.
             recovery.check_home(choice.record)
         for other in choice.to_absorb:
             recovery.absorb(choice.record, other, kin)
@@ -38,6 +38,8 @@ class Admission:
         driver, session, record = self._driver, self._session, self._session.record
         decided = self.review(specs)
         decided.require_answers(specs)
+        treated = zip(specs, decided.decisions, strict=True)
+        foresight.require_prospects(driver, specs, [spec for spec, each in treated if each.treatment is Treatment.RUN])
         if decided.moving and not decided.is_earlier_stage and moving.stop_old_jobs(driver):
             decided = self.review(specs)
             decided.require_answers(specs)
@@ -96,6 +98,7 @@ class Admission:
     def _decide(self, specs: Sequence[TaskSpec], is_moving: bool) -> Reconciliation:
         session, site, state = self._session, self._driver.site, self._session.state
         session.derived.clear()
+        shared_disk.look_anew()
         session.record.add(*site.holding.books.audit.of([*state.unaudited, *state.finished], is_prompt=False)[1])
         admitted = dict.fromkeys(state.listed[: session.admitted])
         recorded, options = [task for task in state.tasks.values() if task not in admitted], session.request.options

@@ -20,7 +20,7 @@ from dispatcher.errors import ConfigError, DispatcherError, RemoteError
 from dispatcher.helpers import log
 from dispatcher.helpers.disk import disk_errors
 from dispatcher.model import Cause, CheckStep, Run, TaskSpec
-from dispatcher.record import file_lock, results
+from dispatcher.record import results
 from dispatcher.record.record import records_in
 from dispatcher.record.values import Ending
 from dispatcher.resources import Resources
@@ -95,7 +95,7 @@ def _trial(machine: Backend, resources: Resources, wait: str | float, work_dir: 
             _require_exclusive_create(context, probe)
     finally:
         context.remove(probe)
-    yield _with_notes("a file was written, read and removed", _about_locks(work_dir))
+    yield "a file was written, read and removed"
 
     notes = machine.site_notes(resources)
     yield _with_notes(f"{log.count(len(machine.list_jobs(resources.queue_name)), 'job')} of yours listed", notes)
@@ -122,15 +122,6 @@ def _require_exclusive_create(context: ShellContext, probe: Run) -> None:
             "this disk lets a file be created twice, so a task could run twice. "
             "Use a folder on another one, such as your home or the cluster's scratch disk"
         )
-
-
-def _about_locks(work_dir: Path) -> list[str]:
-    if file_lock.has_locks(work_dir / "lock"):
-        return []
-    return [
-        f"{work_dir.parent} is on a disk without file locks, so another host can take over from a killed driver only "
-        f"after {file_lock.DEAD_AFTER // 60} minutes. To avoid that, keep the work dir on another disk"
-    ]
 
 
 def _run_a_job(request: Request, folder: str, wait: str | float) -> str:

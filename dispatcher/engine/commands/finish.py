@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dispatcher.engine.loop.driver import Driver
+from dispatcher.engine.request import OnChange
 from dispatcher.engine.resume import meanwhile
-from dispatcher.engine.rules import parts, retries
+from dispatcher.engine.rules import appends, parts, retries
 from dispatcher.engine.session import Session
 from dispatcher.errors import CancelledError, ChangeError, FileError, MissingFileError, RemoteError
-from dispatcher.helpers import log, paths
+from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.helpers.disk import disk_errors, sync_files
 from dispatcher.record import entries, results
 from dispatcher.record.rows import TaskState
@@ -103,6 +104,20 @@ def _conclusion(driver: Driver, ending: Ending) -> Conclusion:
     )
 
 
+def _require_whole_appends(driver: Driver) -> None:
+    session, options = driver.session, driver.session.request.options
+    in_place = not driver.site.holding.has_copies
+    doubtful = appends.in_doubt(session.state, session.request.backward_common, in_place)
+    if not doubtful or options.on_change is OnChange.KEEP:
+        return
+    words = f"tasks on several nodes wrote to {log.some(doubtful)} at the same time, which on this disk loses lines"
+    if options.allow_overlaps:
+        log.warn(words)
+        return
+    session.record.add(entries.Ended(session.now(), Ending.FAILED))
+    raise FileError(f"{words}. {appends.ADVICE}")
+
+
 def _complete(driver: Driver, lacking: list[str]) -> None:
     session, state = driver.session, driver.state
     if state.counts[Phase.ABANDONED]:
@@ -123,6 +138,8 @@ def _complete(driver: Driver, lacking: list[str]) -> None:
             f"several jobs wrote {log.some(contested)}, and they share no disk here, so no copy of it is whole. The "
             f"others are in {driver.site.way.superseded}. Give each task an output of its own"
         )
+    _require_whole_appends(driver)
+    shared_disk.look_anew()
     if question := meanwhile.question_about(session, driver.site.holding):
         set_success_file(driver, present=False)
         session.record.add(entries.Ended(session.now(), Ending.FAILED, has_asked=True))
@@ -175,7 +192,7 @@ def set_success_file(driver: Driver, present: bool) -> None:
         if present:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
-        elif path.is_file() and path.stat().st_size:  # Ours is empty.
+        elif shared_disk.is_file(path) and shared_disk.status(path).st_size:  # Ours is empty.
             driver.site.way.superseded.take(name)
             log.warn(f"{name} is the success_file; what it held is in {driver.site.way.superseded}")
         else:

@@ -13,6 +13,7 @@ from dispatcher.contexts import logbox
 from dispatcher.engine.files import log_offsets
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.errors import DispatcherError
+from dispatcher.helpers import shared_disk
 from dispatcher.model import JobRef, Presence, Want
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.values import Phase, Stage
@@ -33,9 +34,14 @@ def task_file(driver: Driver, task: TaskState, name: str, stream: str, offset: i
         return _piece_of(driver.session.request.work_dir / task.spec.folder / name, offset)
     is_remote = driver.state.ran_in_this_run(task)
     kept = Path(driver.site.holding.kept_log(task, name)) if task.job and name in task.spec.logs else None
-    if kept and not is_remote and (task.is_done or kept.exists()):
+    if kept and not is_remote and (task.is_done or shared_disk.is_file(kept)):
         return _piece_of(kept, offset) or b""  # An empty log has no file.
-    if kept and task.phase is Phase.COLLECTED and kept.exists() and kept.stat().st_size != logbox.SHORTENED:
+    if (
+        kept
+        and task.phase is Phase.COLLECTED
+        and shared_disk.is_file(kept)
+        and shared_disk.status(kept).st_size != logbox.SHORTENED
+    ):
         return _piece_of(kept, offset)
     if not is_remote:
         return None
@@ -235,7 +241,7 @@ class _Watch:
             self._alone = not record.driver.holder()
             record.catch_up()
         elif record.state.live:
-            size_before, self._size = self._size, record.path.stat().st_size
+            size_before, self._size = self._size, shared_disk.status(record.path).st_size
             if self._size == size_before:
                 observer.expect_jobs()
             else:  # Another command has written to the record, as `cancel` does.

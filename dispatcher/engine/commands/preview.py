@@ -87,7 +87,7 @@ def plan(request: Request) -> Plan:
 
 
 def _place_of(job: JobState | None, task: TaskState) -> Place | None:
-    return Place(job.id, job.host) if job and job.id and task.phase is not Phase.PENDING else None
+    return Place(job.id, job.host_of(task.attempt)) if job and job.id and task.phase is not Phase.PENDING else None
 
 
 def _script_of(driver: Driver, group: Group) -> str:

@@ -18,7 +18,7 @@ from dispatcher.engine.resume.choose_record import Kin
 from dispatcher.engine.rules.room import our_jobs
 from dispatcher.engine.session import Session
 from dispatcher.errors import CancelledError, FileError, MissingFileError
-from dispatcher.helpers import disk, log
+from dispatcher.helpers import disk, log, shared_disk
 from dispatcher.helpers.bulk import in_bulk
 from dispatcher.record import summary
 from dispatcher.record.values import Ending, Phase
@@ -68,7 +68,9 @@ def carry_out(driver: Driver) -> Conclusion | None:
 
 
 def require_work_dir(request: Request) -> None:
-    if not request.work_dir.is_dir() and (request.forward_common or any(spec.forward for spec in request.specs)):
+    if not shared_disk.is_folder(request.work_dir) and (
+        request.forward_common or any(spec.forward for spec in request.specs)
+    ):
         raise MissingFileError(f"the work dir {request.work_dir} does not exist; check work_base and local_root")
 
 

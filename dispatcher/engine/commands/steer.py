@@ -18,7 +18,7 @@ from dispatcher.engine.files.landing import Landing
 from dispatcher.engine.loop import steering
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.errors import ConfigError, DispatcherError, MissingFileError
-from dispatcher.helpers import log, paths
+from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.helpers.disk import disk_errors, make_folders
 from dispatcher.model import Want
 from dispatcher.record import results
@@ -48,7 +48,7 @@ def give(order: Order, record: Record, machine: Backend | None) -> int:
         return len(tasks)
 
     def is_done() -> bool:
-        return not file.exists() and not steering.is_under_way(record.catch_up().state)
+        return not shared_disk.is_there(file) and not steering.is_under_way(record.catch_up().state)
 
     control.wait_for_driver(record, lambda: is_done() or not lock.holder())
     if not is_done():

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from dispatcher.engine.ledger.digests import Hasher
 from dispatcher.helpers import log
-from dispatcher.helpers.disk import disk_errors, status_of
+from dispatcher.helpers.disk import disk_errors
+from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import Input
 from dispatcher.record.rows import TaskState
 

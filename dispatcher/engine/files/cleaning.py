@@ -22,7 +22,7 @@ from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.errors import FileError, RemoteError
-from dispatcher.helpers import log, paths
+from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.helpers.disk import disk_errors, files_below, is_same_time, sync_files
 from dispatcher.model import Input, Run, Want
 from dispatcher.record import entries
@@ -201,7 +201,7 @@ class _Homes:
         if is_copied_to(held, f"{self._work_dir}/{path}"):
             return True
         is_as_it_travelled = any(_is_as_known(held, path, known) for known in self._around(top, path))
-        return is_as_it_travelled and os.path.lexists(f"{self._work_dir}/{path}")
+        return is_as_it_travelled and shared_disk.is_there(f"{self._work_dir}/{path}")
 
     def _around(self, top: str, path: str) -> Iterator[_Known]:
         return (self._known_in(top, folder) for folder in paths.above(path) if folder in self._tasks or folder == ".")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from dispatcher.engine.rules import parts, retries, verdicts
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
-from dispatcher.helpers import log
+from dispatcher.helpers import log, shared_disk
 from dispatcher.helpers.disk import disk_errors, is_equal, sync_files
 from dispatcher.model import Cause, Want
 from dispatcher.record import entries
@@ -55,15 +54,15 @@ class _CommonLanding(Landing):
         self.of_several_jobs: set[str] = set()
 
     def admit(self, path: str, incoming: str, target: str) -> bool:
-        mtime = os.stat(incoming).st_mtime_ns
+        mtime = shared_disk.status(incoming).st_mtime_ns
         if self.is_an_input_as_hashed(path, incoming):
             return False
         differs = (
             (path in self.received or path in self._precious)
-            and os.path.isfile(target)
+            and shared_disk.is_file(target)
             and not is_equal(incoming, target)
         )
-        is_new = mtime != self._session.state.common_files.get(path) or not os.path.lexists(target)
+        is_new = mtime != self._session.state.common_files.get(path) or not shared_disk.is_there(target)
         if path in self._skip:
             if differs and is_new and path in self._precious:
                 self._around.superseded.keep_copy(path, incoming)
@@ -106,7 +105,9 @@ class CommonOutputs:
             self._run_again(again)
         if found:
             with disk_errors(self._session.request.work_dir):
-                for path in (each for each in sorted(found) if os.path.isfile(self._session.request.work_dir / each)):
+                for path in (
+                    each for each in sorted(found) if shared_disk.is_file(self._session.request.work_dir / each)
+                ):
                     self._downloader.way.superseded.take(path)
             self._session.record.add(entries.PartsCleared(sorted(found)))
 
@@ -259,7 +260,7 @@ class CommonOutputs:
         for (_, path), old in review.stale.items():
             new = state.current_version(old.first_uid)
             is_rewritten = new is not None and new.part is not None and path in new.part.wrote
-            is_at_home = (self._session.request.work_dir / path).is_file() and not (
+            is_at_home = shared_disk.is_file(self._session.request.work_dir / path) and not (
                 self._holding.has_copies and path in fetch.files
             )
             if new and not is_rewritten and is_at_home and (path in state.common_files or not self._holding.has_copies):

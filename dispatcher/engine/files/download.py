@@ -19,9 +19,10 @@ from dispatcher.engine.files.sending import Sender
 from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.engine.target import Target
 from dispatcher.errors import FileError, TryLaterError
-from dispatcher.helpers import log, paths
-from dispatcher.helpers.disk import disk_errors, make_folders, status_of
+from dispatcher.helpers import log, paths, shared_disk
+from dispatcher.helpers.disk import disk_errors, make_folders
 from dispatcher.helpers.lookup import Listing
+from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import Cause, JobRef, Want
 from dispatcher.record.entries import Arrived, CheckpointsCollected, Collected, Entry, Finding, LogsCollected
 from dispatcher.record.last_words import tidied
@@ -189,7 +190,7 @@ class Downloader:
         return [CheckpointsCollected(home, [task.uid for task in doubtful], partial)] if home or doubtful else []
 
     def _has_one_at_home(self, task: TaskState) -> bool:
-        return any((self._work_dir / task.spec.folder / name).is_file() for name, _ in task.checkpoint.home)
+        return any(shared_disk.is_file(self._work_dir / task.spec.folder / name) for name, _ in task.checkpoint.home)
 
     def _set_aside_checkpoints(self, tasks: list[TaskState]) -> None:
         if not tasks:
@@ -308,7 +309,7 @@ class Downloader:
             with disk_errors(path.parent):
                 make_folders(path.parent)
                 path.write_text(f"{task.failure.cause.value}\n", encoding="utf-8")
-                return ((path.name, path.stat().st_mtime_ns),)
+                return ((path.name, shared_disk.status(path).st_mtime_ns),)
         except FileError as error:
             log.warn(f"{task.spec.folder} failed, and cannot be marked so: {error}")
             return ()

@@ -5,6 +5,7 @@ Do tasks touch the user's originals? Then each attempt is audited. Do jobs share
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
 from dispatcher.engine.files import checkpoints
@@ -14,8 +15,9 @@ from dispatcher.engine.rules import pools
 from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.engine.target import Target
 from dispatcher.helpers import paths
-from dispatcher.helpers.disk import status_of
-from dispatcher.model import Input, Launch, Member, Parcel
+from dispatcher.helpers.mentions import is_among, mentions_in
+from dispatcher.helpers.shared_disk import status_of
+from dispatcher.model import Input, Launch, Member, Parcel, TaskSpec
 from dispatcher.record.rows import TaskState
 from dispatcher.script import layout, render
 
@@ -53,7 +55,18 @@ class Holding:
             scope=self.books.scopes.of(task),
             given=tuple(each.path for each in given),
             sent_before=self._names_sent(task) if has_run_here else (),
+            shared_logs=self._shared_logs_of(spec) if spec.folder in session.shared_folders else (),
         )
+
+    def _shared_logs_of(self, spec: TaskSpec) -> tuple[str, ...]:
+        """But for one that its command reads, and so must find up to date."""
+        shared = (name for name in spec.logs if self._log_writers[paths.join(spec.folder, name)] > 1)
+        return tuple(name for name in shared if not is_among(mentions_in(spec.steps).read, name))
+
+    @until_next_admission
+    def _log_writers(self) -> Counter[str]:
+        specs = (task.spec for task in self._session.state.listed if task.spec.folder in self._session.shared_folders)
+        return Counter(paths.join(spec.folder, name) for spec in specs for name in spec.logs)
 
     def _names_sent(self, task: TaskState) -> tuple[str, ...]:
         prefix, common = paths.join(task.spec.folder, ""), self._session.state.trees[task.tree].common

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 
@@ -11,9 +10,9 @@ from dispatcher.engine.files.originals import Originals
 from dispatcher.engine.files.superseded import Superseded
 from dispatcher.engine.ledger.ledger import Kind, Ledger, Role, is_as_hashed
 from dispatcher.engine.session import Session, until_next_admission
-from dispatcher.helpers import log, paths
+from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.helpers.disk import is_equal
-from dispatcher.model import Input
+from dispatcher.model import Input, TaskSpec
 from dispatcher.record.rows import TaskState
 
 
@@ -40,14 +39,7 @@ class Neighbourhood:
 
     @until_next_admission
     def task_folders(self) -> set[str]:
-        """With those above them."""
-        found = {"."}
-        for task in list(self._session.state.tasks.values()):
-            folder = task.spec.folder
-            while folder not in found:
-                found.add(folder)
-                folder = paths.parent(folder)
-        return found
+        return folders_worked_in([task.spec for task in list(self._session.state.tasks.values())])
 
 
 class Landing(Gate):
@@ -78,7 +70,7 @@ class Landing(Gate):
         """The list under "Files that are set aside" in docs/cleaning.md."""
         if self.is_an_input_as_hashed(path, incoming):
             return False  # The task left it alone, and its user may have edited it since.
-        if not os.path.lexists(target) or is_equal(incoming, target):
+        if not shared_disk.is_there(target) or is_equal(incoming, target):
             return True
         if path in self._own_inputs:
             self._around.originals.keep(target, [self._own_inputs[path]])
@@ -143,7 +135,7 @@ class Landing(Gate):
 
 
 def _begins_with(whole: str, part: str) -> bool:
-    if not os.path.isfile(part) or os.path.getsize(part) > os.path.getsize(whole):
+    if not shared_disk.is_file(part) or shared_disk.status(part).st_size > shared_disk.status(whole).st_size:
         return False
     with open(whole, "rb") as one, open(part, "rb") as other:
         while block := other.read(BLOCK):
@@ -164,3 +156,15 @@ class Aside(Gate):
             self._superseded.keep_copy(path, incoming)
             self.paths.append(path)
         return False
+
+
+def folders_worked_in(specs: Iterable[TaskSpec]) -> set[str]:
+    """Those that may be links out of the work dir: tasks' own, and those above what goes out and comes back."""
+    found = {"."}
+    for spec in specs:
+        both_ways = (paths.join(spec.folder, each) for each in spec.forward if each in spec.results)
+        for folder in (spec.folder, *(paths.parent(each) for each in both_ways if not paths.is_glob(each))):
+            while folder not in found:
+                found.add(folder)
+                folder = paths.parent(folder)
+    return found

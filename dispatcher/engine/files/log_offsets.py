@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from dispatcher.helpers import shared_disk
 from dispatcher.record import entries
 from dispatcher.record.entries import Entry
 from dispatcher.record.rows import TaskState
@@ -41,6 +42,9 @@ def start_of_own_part(work_dir: Path, task: TaskState, name: str, read_from: Cal
         sample = read_from(before.size - length) or b""
         if zlib.crc32(sample[:length]) == before.crc:
             with contextlib.suppress(OSError):
-                if len(sample) > length or (work_dir / task.spec.folder / name).stat().st_mtime_ns == before.mtime:
+                if (
+                    len(sample) > length
+                    or shared_disk.status(work_dir / task.spec.folder / name).st_mtime_ns == before.mtime
+                ):
                     return before.size
     return 0

@@ -17,7 +17,7 @@ from dispatcher.engine.ledger.ledger import Kind, Role, is_same_task
 from dispatcher.engine.request import OnChange
 from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.engine.target import Target
-from dispatcher.helpers import log, paths
+from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.helpers.disk import disk_errors
 from dispatcher.model import TaskSpec
 from dispatcher.record.rows import TaskState
@@ -91,7 +91,9 @@ class WayMaker:
                         task, [name for name in stale if self._must_go(task, name, at_once=False)], self.superseded
                     )
                 left += [
-                    path for name in stale if (self._work_dir / (path := paths.join(task.spec.folder, name))).is_file()
+                    path
+                    for name in stale
+                    if shared_disk.is_file(self._work_dir / (path := paths.join(task.spec.folder, name)))
                 ]
         self.tell_of(moved, left)
 
@@ -180,7 +182,7 @@ class WayMaker:
             unknown = [] if task.job else unknown_work(spec, task, self._session.request, self._holding)
             yield from unknown if self._options.on_change is not OnChange.KEEP else ()
             for name in (each for each in spec.results if each not in (*spec.logs, *spec.checkpoints, *unknown)):
-                is_a_file = os.path.isfile(f"{folder}/{name}") and not os.path.islink(f"{folder}/{name}")
+                is_a_file = shared_disk.is_file(f"{folder}/{name}") and not shared_disk.is_link(f"{folder}/{name}")
                 if is_a_file and paths.join(spec.folder, name) not in self._session.common_inputs:
                     yield name
         for earlier in self._other_checkpoints.get(spec.folder, ()) if spec.checkpoints and not task.attempt else ():
@@ -196,7 +198,7 @@ class WayMaker:
             if path.endswith("/"):
                 with contextlib.suppress(OSError):
                     os.rmdir(self._work_dir / path)
-            elif os.path.lexists(self._work_dir / path):
+            elif shared_disk.is_there(self._work_dir / path):
                 superseded.take(path)
                 taken.append(path)
         return taken[::-1]

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Container, Iterable
 
 from dispatcher.engine.ledger.ledger import is_as_hashed
-from dispatcher.helpers import paths
+from dispatcher.helpers import paths, shared_disk
 from dispatcher.helpers.disk import disk_errors, files_below, make_folders
 from dispatcher.helpers.mentions import mentions_in
 from dispatcher.model import Input, TaskSpec
@@ -45,7 +45,7 @@ class Originals:
         target = self._work_dir / path
         make_folders(target.parent)
         draft = shutil.copy2(self._folder / file.digest, target.with_name(paths.partial_name("copy")))
-        os.chmod(draft, os.stat(draft).st_mode & ~0o100 | 0o100 * file.executable)
+        os.chmod(draft, shared_disk.status(draft).st_mode & ~0o100 | 0o100 * file.executable)
         os.replace(draft, target)
 
     def keep_only(self, digests: Container[str]) -> None:
@@ -56,4 +56,4 @@ class Originals:
                 folder.rmdir()
 
     def __bool__(self) -> bool:
-        return self._folder.is_dir()
+        return shared_disk.is_folder(self._folder)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from dispatcher.engine.files.superseded import Superseded
 from dispatcher.engine.ledger.ledger import Kind, Ledger
 from dispatcher.engine.session import Session
-from dispatcher.helpers import log, paths
+from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.helpers.disk import disk_errors, is_equal
 from dispatcher.helpers.lookup import Globber
 from dispatcher.model import Input
@@ -70,7 +70,7 @@ class SafetyCopies:
                 if paths.is_in_ours(path) or is_equal(copy, f"{self._work_dir}/{path}"):
                     if is_complete:
                         self.superseded.drop(copy)
-                elif copy in self._copies[path] and (self._work_dir / path).exists():
+                elif copy in self._copies[path] and shared_disk.status_of(self._work_dir / path):
                     replaced.append(path)
         if replaced:
             log.info(f"tasks wrote over {log.some(sorted(set(replaced)))}; what was there is in {self.superseded}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -15,7 +14,7 @@ from dispatcher.engine.backend import Backend
 from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.engine.target import Target
 from dispatcher.errors import FileError, RemoteError, TryLaterError
-from dispatcher.helpers import log, paths
+from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.model import Input, Parcel, Run, Want
 
 
@@ -175,6 +174,6 @@ class Sender:
 
 def _size_of(path: str) -> int:
     try:
-        return 0 if path.endswith("/") else os.stat(path).st_size
+        return 0 if path.endswith("/") else shared_disk.status(path).st_size
     except OSError:
         return 0

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from dispatcher.helpers import paths
+from dispatcher.helpers import paths, shared_disk
 from dispatcher.helpers.disk import files_below, make_folders, reflink, remove_tree, sync_files
 from dispatcher.record.record import Record
 
@@ -97,7 +97,7 @@ class Superseded:
                 make_folders(target.parent)
             except (FileExistsError, NotADirectoryError):
                 continue
-            if not os.path.lexists(target):
+            if not shared_disk.is_there(target):
                 break
         return target
 

@@ -15,9 +15,10 @@ from dispatcher.engine.ledger.marks import Marks, Span, names_in
 from dispatcher.engine.ledger.noticing import Noticer
 from dispatcher.engine.ledger.scopes import Scopes
 from dispatcher.engine.session import Session
-from dispatcher.helpers import log, paths
-from dispatcher.helpers.disk import is_same_time, status_of
+from dispatcher.helpers import log, paths, shared_disk
+from dispatcher.helpers.disk import is_same_time
 from dispatcher.helpers.mentions import is_among, mentions_in
+from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.entries import Audited, Entry, Finding
 from dispatcher.record.rows import TaskState
@@ -131,14 +132,14 @@ class Audit:
                 is_new = is_written or (attempt.span.start == math.inf and is_declared(spec, name))
             else:
                 is_new = name not in attempt.before
-            if is_folder and not os.path.islink(f"{folder}/{name}"):
+            if is_folder and not shared_disk.is_link(f"{folder}/{name}"):
                 made.update([(f"{name}/", 0)] if is_new else [])
             elif is_new:
                 made[name] = (
                     status.st_mtime_ns if status.st_mtime_ns <= attempt.span.end or is_written else EDITED_SINCE
                 )
             elif is_written and not is_folder and name not in scripts and name not in spec.logs:
-                is_its_output = (name in own or is_declared(spec, name)) and not os.path.islink(f"{folder}/{name}")
+                is_its_output = (name in own or is_declared(spec, name)) and not shared_disk.is_link(f"{folder}/{name}")
                 (made if is_its_output else rewrote)[name] = status.st_mtime_ns
         rewrote.update((name, GONE) for name in (attempt.before or set()) - attempt.after - own if name not in inputs)
 
@@ -197,7 +198,7 @@ class Audit:
         there = {
             name: time
             for name, time in own.items()
-            if spec.checkpoints and os.path.isfile(f"{self._root}/{spec.folder}/{name}")
+            if spec.checkpoints and shared_disk.is_file(f"{self._root}/{spec.folder}/{name}")
         }
         if not any(paths.covers(spec.checkpoints, name) for name in there):
             return ()

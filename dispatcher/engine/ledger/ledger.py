@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.helpers import paths
-from dispatcher.helpers.disk import digest_of_file, stamp_of, status_of
+from dispatcher.helpers.disk import digest_of_file, stamp_of
 from dispatcher.helpers.lookup import Patterns
+from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import Input
 from dispatcher.record.rows import TaskState
 from dispatcher.record.state import State

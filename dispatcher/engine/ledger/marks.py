@@ -17,8 +17,9 @@ from dispatcher.contexts.base import ShellContext
 from dispatcher.engine.ledger.scopes import WHOLE_FOLDER
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
-from dispatcher.helpers import paths
-from dispatcher.helpers.disk import all_below, status_of
+from dispatcher.helpers import paths, shared_disk
+from dispatcher.helpers.disk import all_below
+from dispatcher.helpers.shared_disk import status_of
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.script import layout
 
@@ -48,11 +49,12 @@ class Marks:
 
     def was_in_place(self, task: TaskState) -> bool:
         """It may have run on another machine than today's."""
-        return self._target.context.in_place or self._target.run_named(task.run).local_folder.is_dir()
+        return self._target.context.in_place or shared_disk.is_folder(self._target.run_named(task.run).local_folder)
 
     def read(self, task: TaskState, moment: str) -> Mark | None:
+        shared_disk.reach(path := self._path(task.run, layout.mark(task.uid, moment)))
         try:
-            with open(self._path(task.run, layout.mark(task.uid, moment)), "rb") as file:
+            with open(path, "rb") as file:
                 time, (tag, *lines) = os.fstat(file.fileno()).st_mtime_ns, os.fsdecode(file.read()).split("\n")
         except OSError:
             return None
@@ -99,7 +101,9 @@ class Marks:
 
     def _path(self, run_id: str, name: str) -> str:
         run, context = self._target.run_named(run_id), self._target.context
-        is_elsewhere = isinstance(context, ShellContext) and context.nearby and not run.local_folder.is_dir()
+        is_elsewhere = (
+            isinstance(context, ShellContext) and context.nearby and not shared_disk.is_folder(run.local_folder)
+        )
         return f"{context.run_path(run) if is_elsewhere else run.local_folder}/{name}"  # type: ignore[attr-defined]
 
 
@@ -126,10 +130,10 @@ class BusyTimes:
 def names_in(folder: str, scope: Iterable[str]) -> Iterator[str]:
     """As a mark would have them now."""
     for pattern in scope:
-        is_a_name = os.path.lexists(f"{folder}/{pattern}")
+        is_a_name = shared_disk.is_there(f"{folder}/{pattern}")
         for top in [pattern] if is_a_name else paths.glob_in(folder, pattern) if paths.is_glob(pattern) else ():
             if (top,) != WHOLE_FOLDER:
                 yield top
-            if top == "." or not os.path.islink(f"{folder}/{top}"):
+            if top == "." or not shared_disk.is_link(f"{folder}/{top}"):
                 below = all_below(f"{folder}/{top}", but=lambda each: paths.is_in_ours(each.name))
                 yield from (each.path[len(folder) + 1 :].removeprefix("./") for each in below)

@@ -21,9 +21,10 @@ from dispatcher.engine.ledger.ledger import Kind, Ledger, Role
 from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.digests import fingerprint
-from dispatcher.helpers.disk import all_below, status_of
+from dispatcher.helpers.disk import all_below
 from dispatcher.helpers.lookup import Patterns
 from dispatcher.helpers.mentions import Mentions, mentions_in
+from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.entries import Entry, Noticed
 from dispatcher.record.rows import TaskState

@@ -115,6 +115,7 @@ class Driver:
         self.site.transfers.close()
 
     def _listen(self) -> bool:
+        self.session.record.driver.confirm()
         if self.session.listen() and not self._has_heard_cancel:
             self._has_heard_cancel = True
             self.site.hear_cancel()

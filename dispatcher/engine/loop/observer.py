@@ -12,7 +12,7 @@ from dispatcher.engine.outage import Activity
 from dispatcher.engine.rules import vanished
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
-from dispatcher.helpers import log
+from dispatcher.helpers import log, shared_disk
 from dispatcher.model import Cause, Observation, Presence
 from dispatcher.record import entries, events
 from dispatcher.record.entries import Sighting
@@ -92,6 +92,7 @@ class Observer:
         session, began = self._session, self._session.now()
         offsets = {layout.events(job.name): job.offset for job in jobs}
         files = self._target.context.read(self._target.run, {layout.MANIFEST: 0, **offsets})
+        shared_disk.look_anew()  # What jobs wrote before they said so.
         self._purges.note(began, has_manifest=layout.MANIFEST in files, has_events=bool(files))
         news = {}
         for job in jobs:

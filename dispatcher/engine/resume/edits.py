@@ -15,8 +15,8 @@ from dispatcher.engine.resume import hashes
 from dispatcher.engine.resume.products import Products, is_only_swept_in
 from dispatcher.engine.session import Session
 from dispatcher.helpers import paths
-from dispatcher.helpers.disk import status_of
 from dispatcher.helpers.lookup import Listing, Patterns
+from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.entries import Finding
 from dispatcher.record.rows import TaskState

@@ -8,7 +8,7 @@ from dispatcher.engine.ledger.ledger import Kind, Ledger, Role
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.session import Session
 from dispatcher.helpers import paths
-from dispatcher.helpers.disk import status_of
+from dispatcher.helpers.shared_disk import status_of
 from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Files
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dispatcher.errors import MissingFileError
-from dispatcher.helpers import paths
+from dispatcher.helpers import paths, shared_disk
 
 _MANY_FOLDERS = 200
 
@@ -54,7 +54,7 @@ class Links:
         path = f"{real_parent}/{name}"
         if self._is_link(real_parent, name):
             path, self._has_any = os.path.realpath(path), True
-            if not os.path.exists(path) and not path.startswith(f"{self._root}/"):
+            if not shared_disk.status_of(path) and not path.startswith(f"{self._root}/"):
                 raise MissingFileError(f"{folder} is a link to {path}, which is not there")
             self._real[folder] = path
         return path
@@ -67,4 +67,4 @@ class Links:
         if self._looks[parent] == _MANY_FOLDERS:
             with contextlib.suppress(OSError), os.scandir(parent) as found:
                 self._in_folder[parent] = {each.name for each in found if each.is_symlink()}
-        return os.path.islink(f"{parent}/{name}")
+        return shared_disk.is_link(f"{parent}/{name}")

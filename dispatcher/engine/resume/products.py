@@ -13,7 +13,7 @@ from dispatcher.engine.ledger.ledger import Class, Kind, Role
 from dispatcher.engine.ledger.marks import BusyTimes
 from dispatcher.engine.session import Session
 from dispatcher.helpers import paths
-from dispatcher.helpers.disk import status_of
+from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import TaskSpec
 from dispatcher.record.entries import Byproducts, Entry
 from dispatcher.record.rows import TaskState

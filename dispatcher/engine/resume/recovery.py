@@ -14,7 +14,7 @@ from dispatcher.engine.resume import intents
 from dispatcher.engine.resume.choose_record import Kin
 from dispatcher.engine.rules import parts
 from dispatcher.engine.session import Session
-from dispatcher.engine.target import Target, run_prefix
+from dispatcher.engine.target import Target, run_prefixes
 from dispatcher.errors import RecordError
 from dispatcher.helpers import log
 from dispatcher.model import Presence
@@ -90,14 +90,15 @@ def merge_intents(record: Record, target: Target) -> None:
 def adopt_orphan(record: Record, target: Target, kin: Kin) -> bool:
     """Take up a run of these tasks that this very work dir began, and that no record names."""
     home = record.state.home
-    siblings = target.outage.wait_out(lambda: target.context.siblings(target.run_named(run_prefix(home))))
+    stems = [target.run_named(prefix) for prefix in run_prefixes(home)]
+    siblings = target.outage.wait_out(lambda: [run for stem in stems for run in target.context.siblings(stem)])
     unknown = set(siblings) - record.state.runs.keys()
     for other in outline.all_in(record.work_dir) if unknown else ():
         unknown -= other.runs
     candidates = {}
     for run_id in sorted(unknown):
         found = intents.read(target, target.run_named(run_id))
-        began_here = all(intent.created.home.identity == home.identity for intent in found)
+        began_here = all(intent.created.home.is_the_folder_of(home) for intent in found)
         if began_here and any(kin.includes(row.spec, is_unfinished=True) for intent in found for row in intent.rows):
             candidates[run_id] = found
     if not candidates:
@@ -115,11 +116,11 @@ def wait_for_forgotten_jobs(session: Session, target: Target) -> bool:
 
     Returns whether there were any.
     """
-    prefix, deadline = run_prefix(session.state.home), session.now() + FORGOTTEN_JOBS_PATIENCE
+    prefixes, deadline = "|".join(run_prefixes(session.state.home)), session.now() + FORGOTTEN_JOBS_PATIENCE
     known = {run for other in outline.all_in(session.record.work_dir) for run in other.runs}
     for look in itertools.count():
         running = (job for job in target.outage.wait_out(target.machine.list_jobs) if job.presence is Presence.RUNNING)
-        found = ((job.id, re.search(rf"{prefix}[0-9a-f]{{8}}(?=-)", job.name)) for job in running)
+        found = ((job.id, re.search(rf"({prefixes})[0-9a-f]{{8}}(?=-)", job.name)) for job in running)
         if not (ids := [job_id for job_id, run in found if run and run[0] not in known]):
             break
         if session.now() > deadline:

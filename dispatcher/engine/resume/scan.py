@@ -13,7 +13,7 @@ from dispatcher.engine.resume.links import Links
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.session import Session
 from dispatcher.errors import ConfigError, MissingFileError
-from dispatcher.helpers import log, paths
+from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.helpers.disk import disk_errors
 from dispatcher.helpers.lookup import Globber
 from dispatcher.model import Input, TaskSpec
@@ -66,7 +66,7 @@ def scan(
             if lacking:
                 where = request.work_dir / spec.folder
                 result.missing[index] = f"task {index} ({spec.name or spec.folder}): input {lacking} is not in {where}"
-            if not inputs and os.path.isfile(f"{request.work_dir}/{spec.folder}"):
+            if not inputs and shared_disk.is_file(f"{request.work_dir}/{spec.folder}"):
                 raise ConfigError(f"task {index}: task_work_path {spec.folder} is a file, not a folder")
         result.aliases, result.linked = links.aliases(folders), links.linked(folders)
     return result
@@ -84,7 +84,7 @@ class Reader:
         if self._context.nearby and (remote_root := self._context.configured_root):
             with contextlib.suppress(OSError):  # It may lie in the work dir, and is no input.
                 if not os.path.samefile(remote_root, self._root):
-                    self._skip.add((os.stat(remote_root).st_dev, os.stat(remote_root).st_ino))
+                    self._skip.add((shared_disk.status(remote_root).st_dev, shared_disk.status(remote_root).st_ino))
 
     def common(self) -> tuple[tuple[Input, ...], str | None]:
         before = {each.path: each for tree in self._state.trees.values() for each in tree.common}
@@ -103,7 +103,7 @@ class Reader:
     ) -> tuple[tuple[Input, ...], str | None]:
         base, found, lacking, left_out = f"{self._root}/{folder}", dict[str, Input](), None, list[str]()
         for pattern in patterns:
-            matched = pattern == "." and os.path.isdir(base)
+            matched = pattern == "." and shared_disk.is_folder(base)
             for name, status in paths.expand(base, pattern, self._skip, self._globber):
                 if self._is_the_drivers(folder, name, pattern):
                     continue

@@ -13,7 +13,7 @@ from dispatcher.engine.ledger.ledger import Kind, Role
 from dispatcher.engine.ledger.noticing import A_VALUE, INDEX
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.session import Session
-from dispatcher.helpers import log, paths
+from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.helpers.disk import digest_of
 from dispatcher.helpers.mentions import is_a_script, is_among, mentions_in
 from dispatcher.model import Input, TaskSpec
@@ -84,7 +84,7 @@ class Undeclared:
             return False
         if not (is_anyones or self._has_only_grown(before, now)):
             return False
-        self._products.note_if_a_byproduct(path, os.stat(os.path.join(self._root, path)))
+        self._products.note_if_a_byproduct(path, shared_disk.status(os.path.join(self._root, path)))
         return True
 
     def _was_set_aside(self, path: str) -> bool:

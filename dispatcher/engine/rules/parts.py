@@ -230,7 +230,8 @@ def made_anew(state: State, tasks: list[TaskState], skew: float) -> dict[TaskSta
     for task in (each for each in tasks if each.is_listed and each.is_done):
         for path in _part(task).expected or ():
             if (creator := latest.get((_where(task), path))) and creator.job and task.job:
-                margin = 0 if state.jobs[creator.job].host == state.jobs[task.job].host else skew
+                hosts = state.jobs[creator.job].host_of(creator.attempt), state.jobs[task.job].host_of(task.attempt)
+                margin = 0 if hosts[0] == hosts[1] else skew
                 if _span(task)[1] + margin < _span(creator)[0]:
                     found[task] = path
     return found

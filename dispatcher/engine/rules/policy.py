@@ -55,6 +55,7 @@ class Policy:
     slots: int = 1
     cpus: int = 1
     gpus: int = 0
+    nodes: int = 1
 
     # Where it holds.
     site: str = ""

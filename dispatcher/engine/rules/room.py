@@ -38,8 +38,8 @@ def at_once(kind: Kind, tasks: Sequence[TaskState], policy: Policy) -> int:
     if not kind.has_shares:
         return own.slots
     cpus, gpus = sum(task.spec.needs.cpus for task in tasks), sum(task.spec.needs.gpus for task in tasks)
-    jobs_full = max(cpus / own.cpus, gpus / own.gpus if gpus else 0)
-    return max(1, int(round(len(tasks) / jobs_full, 6)))
+    nodes_full = max(cpus / own.cpus, gpus / own.gpus if gpus else 0)
+    return max(1, int(round(len(tasks) / nodes_full, 6))) * own.nodes
 
 
 def job_size(kind: Kind, slots: int, policy: Policy) -> float:

@@ -25,6 +25,7 @@ _OWN_FAULTS: dict[TaskEnd | None, Cause] = {
     TaskEnd.GONE_COMMON_INPUT: Cause.LOST_INPUT,
     TaskEnd.BACKGROUND: Cause.BACKGROUND,
     TaskEnd.LOST_FOLDER: Cause.LOST_INPUT,
+    TaskEnd.LOST_NODE: Cause.NODE_FAILURE,
 }
 _SCRIPT_SAYS: dict[ScriptEnd | None, Cause] = {
     ScriptEnd.SETUP_FAILED: Cause.SETUP,

@@ -38,7 +38,7 @@ class Slurm(Scheduler):
     already_ended = "Invalid job id|already completing or completed"
     last_words = words.LAST_WORDS
     prefix = "#SBATCH"
-    forgets_cancelled_elements = True
+    forgets_cancelled_elements = spreads_tasks = True
     refusals = words.REFUSALS
     cluster_command = "scontrol show config"
     cluster_pattern = r"^ClusterName\s*=\s*([\w.-]+)"
@@ -76,10 +76,12 @@ class Slurm(Scheduler):
         gpus = resources.kwargs["custom_gpu_line"]
         if gpus is None and resources.gpu_per_node:
             gpus = f"#SBATCH --gres=gpu:{resources.gpu_per_node}"
+        if launch.nodes > 1:
+            lines.append("#SBATCH --no-kill")  # A node that fails takes only its own tasks with it.
         return ["#!/bin/bash -l", *lines, *([gpus] if gpus else [])]
 
     def _runner_hooks(self) -> str:
-        return "\n".join(library.load(name, Path(__file__).parent) for name in ("steps.sh", "time.sh"))
+        return "\n".join(library.load(name, Path(__file__).parent) for name in ("steps.sh", "srun.sh", "time.sh"))
 
     def replicated(self, resources: Resources) -> bool:
         return self.flags(resources).has("-a", "--array")
@@ -186,6 +188,9 @@ class Slurm(Scheduler):
 
     def query(self, jobs: Sequence[JobRef]) -> dict[str, Observation]:
         found = super().query(jobs)
+        limited = [name for name, seen in found.items() if seen.cause and words.MAY_MEAN_NODES_ARE_DOWN in seen.reason]
+        if limited and self._has_nodes_down():
+            found.update({name: found[name]._replace(may_return=True) for name in limited})
         over = [job for job in jobs if job.name not in found or found[job.name].presence is Presence.ENDED]
         accounts = self._accounts([job.id for job in over if job.id])
         for job in over:
@@ -193,6 +198,11 @@ class Slurm(Scheduler):
                 seen = found.get(job.name) or min(rows, key=lambda each: each.cause is None)._replace(id=job.id or "")
                 found[job.name] = seen._replace(peak_memory=max(each.peak_memory or 0 for each in rows) or None)
         return found
+
+    def _has_nodes_down(self) -> bool:
+        """Or cannot say."""
+        reply = self._whole_reply("unset ${!SINFO_@}; sinfo -h -a -t down,drain,fail -o 'nodes|%D'")
+        return reply.status != 0 or re.search(r"^nodes\|[1-9]", reply.text, re.M) is not None
 
     def _is_another_job(self, row: Listed, job: JobRef) -> bool:
         if job.run.id in f"{row.name} {row.script}":

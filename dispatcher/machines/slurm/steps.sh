@@ -7,9 +7,13 @@
 # srun runs $SLURM_PROLOG just before it launches a step, however it was called.
 _dp_watch_steps() {
     local script=$_dp_run/logs/$_dp_name.${_dp_tmp##*.}.prolog
-    { echo "#!$BASH"; declare -f _dp_prolog; echo '_dp_prolog "$@"'; } >"$script" &&
-        PATH=$_dp_path chmod +x "$script" || return
+    _dp_write_program "$script" _dp_prolog || return
     export _DP_OWN_PROLOG=${_DP_OWN_PROLOG-$SLURM_PROLOG} SLURM_PROLOG=$script _DP_TMP=$_dp_tmp
+}
+
+# _dp_write_program FILE FUNCTION [FIRST_ARGUMENT]
+_dp_write_program() {
+    { echo "#!$BASH"; declare -f "$2"; printf '%q ' "${@:2}"; echo '"$@"'; } >"$1" && PATH=$_dp_path chmod +x "$1"
 }
 
 _dp_prolog() {

@@ -28,9 +28,13 @@ ENDED = {
     "NODE_FAIL": Cause.NODE_FAILURE,
     "PREEMPTED": Cause.PREEMPTED,
 }
-NEVER_STARTS = r"DependencyNeverSatisfied|Partition(TimeLimit|NodeLimit|Config)|Max\w+PerJob|(QOS|Account)NotAllowed"
+NEVER_STARTS = (
+    r"DependencyNeverSatisfied|Partition(TimeLimit|NodeLimit|Config)|(QOS|Account)NotAllowed"
+    r"|Max\w+Per(Job|Node)|MaxMemPerLimit"  # The request itself is over a limit.
+)
+MAY_MEAN_NODES_ARE_DOWN = "PartitionNodeLimit"
 # A node may yet get the feature, and some of the minimums count what the job is given and not what it asks for.
-MAY_NEVER_START = r"BadConstraints|QOSMin"
+MAY_NEVER_START = r"BadConstraints|QOSMin|Invalid(Account|QOS)"
 
 # A step that ends writes a like line with STEP for JOB, which says nothing of its job.
 _JOB = r"\*\*\* JOB \S+ ON \S+ CANCELLED AT \S+"

@@ -49,6 +49,11 @@ class Replicas(Event):
         job.replicas = self.count
 
 
+class Disk(Event):
+    def apply(self, state: State, job: JobState) -> None:
+        job.appends_may_clash = True
+
+
 class Alive(Event):
     pass
 
@@ -123,6 +128,7 @@ class Take(Event):
 
 class Start(Event):
     number: int
+    host: str = ""
 
     def apply(self, state: State, job: JobState) -> None:
         task = state.task_at(job, self.number)
@@ -130,7 +136,7 @@ class Start(Event):
             part.tried = None if part.expected is None or part.tried is None else (*part.tried, *part.expected)
         if earlier := job.attempts.get(self.number):
             job.earlier_attempts += ((self.number, earlier),)
-        state.note_attempt(job, self.number, Attempt(self.time))
+        state.note_attempt(job, self.number, Attempt(self.time, host=self.host))
         state.note_tried(task)
         if state.speaks_of(job, self.number):
             if task.spec.checkpoints:
@@ -233,7 +239,7 @@ class End(Event):
     def apply(self, state: State, job: JobState) -> None:
         began = job.attempts.get(self.number) or Attempt(self.time)
         outcome = (self.result, self.code, self.step, self.detail, self.output_count)
-        _end(state, job, self.number, Attempt(began.start, self.time, *outcome, began.saved, began.words))
+        _end(state, job, self.number, Attempt(began.start, self.time, *outcome, began.saved, began.words, began.host))
 
 
 def _end(state: State, job: JobState, number: int, attempt: Attempt) -> None:
@@ -257,7 +263,7 @@ def _end(state: State, job: JobState, number: int, attempt: Attempt) -> None:
         state.reindex(task)
 
 
-AnyEvent = (Begin | Replicas | Alive | Warn | Lacks | Sick | Append | Unstored | Expired | Exit) | (
+AnyEvent = (Begin | Replicas | Disk | Alive | Warn | Lacks | Sick | Append | Unstored | Expired | Exit) | (
     Take | Start | Step | Spoilt | Unit | Saved | Whole | Wrote | Said | Kept | End
 )
 
