@@ -1,5 +1,13 @@
 """A resumable dispatcher for shell tasks: kill it at any moment and run it again."""
 
+import sys
+
+if sys.platform == "win32":
+    raise ImportError(
+        "dispatcher does not run on Windows: it needs POSIX files, locks and processes. "
+        "Install it in WSL (`wsl --install`), and keep your work dirs on WSL's own disk"
+    )
+
 from dispatcher._version import __version__
 from dispatcher.errors import (
     CancelledError,

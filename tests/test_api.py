@@ -31,6 +31,12 @@ def test_importing_and_loading_configs_make_no_file_and_import_no_sdk(tmp_path):
     assert (output, list(tmp_path.iterdir())) == (b"set() [] []\n", [])
 
 
+def test_windows_is_refused_with_a_pointer_to_wsl():
+    program = "import sys; sys.platform = 'win32'; import dispatcher.cli"
+    said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr.splitlines()[-1]
+    assert "does not run on Windows" in said and "WSL" in said
+
+
 def test_running_leaves_logging_signals_and_random_state_as_they_were(lab):
     def globals_():
         loggers = [

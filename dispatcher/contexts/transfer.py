@@ -397,5 +397,5 @@ def _is_within(path: str, folder: str) -> bool:
 
 
 def _check_name(name: str, path: str) -> None:
-    if name in ("", ".", "..", RECORD_FOLDER) or path.startswith("/") or (os.sep != "/" and os.sep in name):
+    if name in ("", ".", "..", RECORD_FOLDER) or path.startswith("/"):
         raise ConfigError(f"a result named {path!r} would land outside the work dir's own files")

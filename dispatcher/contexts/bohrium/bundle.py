@@ -112,7 +112,7 @@ def unpack(source: Path | IO[bytes], target: Path) -> None:
             for info in archive.infolist():
                 name, mode = _name_of(info), info.external_attr >> 16
                 parts = [part for part in name.split("/") if part not in ("", ".")]
-                if name.startswith("/") or ".." in parts or stat.S_ISLNK(mode) or (os.sep != "/" and os.sep in name):
+                if name.startswith("/") or ".." in parts or stat.S_ISLNK(mode):
                     refused.append(name)
                 elif parts == [JOB_OUTPUT]:
                     _extract(archive, info, target / JOB_OUTPUT, shift)

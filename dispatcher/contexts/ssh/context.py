@@ -351,10 +351,9 @@ def _transport(profile: Mapping[str, Any]) -> Transport:
     revealed = {name: secrets.reveal(profile, name) for name in _SECRETS}
     if (seed := revealed["totp_secret"]) and not re.fullmatch(r"[A-Za-z2-7 ]+=*", seed):
         raise ConfigError("remote_profile.totp_secret is not Base32 text")
-    # Windows' ssh cannot share a connection.
-    usable = os.name == "posix" and shutil.which("ssh") is not None
+    usable = shutil.which("ssh") is not None
     if profile["transport"] == "openssh" and not usable:
-        raise ConfigError("remote_profile.transport is 'openssh', but there is no ssh here that can share connections")
+        raise ConfigError("remote_profile.transport is 'openssh', but there is no ssh on PATH")
     if profile["transport"] != "paramiko" and usable and not any(revealed.values()):
         from dispatcher.contexts.ssh.openssh import OpenSSH
 
