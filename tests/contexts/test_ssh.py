@@ -7,6 +7,7 @@ import random
 import shutil
 import subprocess
 import threading
+import time
 
 import pytest
 
@@ -297,6 +298,19 @@ def test_a_run_logs_in_once_and_a_reconnect_waits_for_a_fresh_code(lab, monkeypa
             until(lambda: not machine.context._transport._connection.is_active())
             assert machine.context.execute("echo 2").text == "2\n"
         assert server.logins == 3
+
+
+@pytest.mark.parametrize(
+    ("site", "password_first"), [*((site, False) for site in ssh_server.PROMPTS), ("google-authenticator", True)]
+)
+def test_each_sites_prompts_are_answered_with_no_failed_try(lab, monkeypatch, site, password_first):
+    forever = 10**10
+    monkeypatch.setattr(paramiko_transport, "CODE_PERIOD", forever)
+    monkeypatch.setattr(time, "sleep", lambda seconds, sleep=time.sleep: sleep(min(seconds, 1)))  # For a fresh code.
+    with contextlib.closing(ssh_server.Server(forever, site, password_first)) as server:
+        lab.profile = with_password(lab, server, totp_secret=ssh_server.SEED)
+        assert whoami(lab)
+        assert (server.logins, server.refusals) == (1, 0)
 
 
 @pytest.mark.parametrize("ssh", ["openssh"], indirect=True)

@@ -12,6 +12,15 @@ import time
 import paramiko
 
 PASSWORD, SEED = "hunter2-very-secret", "JBSWY3DPEHPK3PXPJBSWY3DP"
+# What each site asks, and the answers that it takes.
+PROMPTS = {
+    "google-authenticator": {"Password: ": "{password}", "Verification code: ": "{code}"},
+    "google-authenticator, forward_pass": {"Password & verification code: ": "{password}{code}"},
+    "sssd": {"First Factor: ": "{password}", "Second Factor: ": "{code}"},
+    "sssd, single_prompt": {"Password + Token value: ": "{password}{code}"},
+    "nersc": {"Password + OTP: ": "{password}{code}"},
+    "kerberos and oath": {"Password for vscode@SITE: ": "{password}", "One-time password (OATH) for `me': ": "{code}"},
+}
 
 
 def code(period):
@@ -21,7 +30,9 @@ def code(period):
 
 
 class Server(paramiko.ServerInterface):
-    def __init__(self, code_period=None):
+    def __init__(self, code_period=None, site="google-authenticator", password_first=False):
+        self.prompts, self.refusals = PROMPTS[site], 0
+        self._password_is_due = password_first  # As with `AuthenticationMethods password,keyboard-interactive`.
         self.code_period, self.used, self.logins, self.commands, self.links = code_period, set(), 0, [], []
         self._key = paramiko.ECDSAKey.generate()
         self._socket = socket.create_server(("127.0.0.1", 0))
@@ -45,23 +56,29 @@ class Server(paramiko.ServerInterface):
         self.drop()
 
     def get_allowed_auths(self, username):
-        return "keyboard-interactive" if self.code_period else "password"
+        return "password,keyboard-interactive" if self.code_period and not self._password_is_due else "password"
 
     def _admit(self, right):
         self.logins += right
+        self.refusals += not right
         return paramiko.AUTH_SUCCESSFUL if right else paramiko.AUTH_FAILED
 
     def check_auth_password(self, username, password):
+        if self._password_is_due and password == PASSWORD:
+            self._password_is_due = False
+            return paramiko.AUTH_PARTIALLY_SUCCESSFUL
         return self._admit(password == PASSWORD and not self.code_period)
 
     def check_auth_interactive(self, username, submethods):
-        return paramiko.InteractiveQuery("", "", ("Password: ", False), ("Verification code: ", False))
+        if self._password_is_due or not self.code_period:
+            return paramiko.AUTH_FAILED
+        return paramiko.InteractiveQuery("", "", *((prompt, False) for prompt in self.prompts))
 
     def check_auth_interactive_response(self, responses):
-        right = (
-            bool(self.code_period) and responses == [PASSWORD, code(self.code_period)] and responses[1] not in self.used
-        )
-        self.used.add(responses[1])
+        now = code(self.code_period)
+        wanted = [answer.format(password=PASSWORD, code=now) for answer in self.prompts.values()]
+        right = responses == wanted and now not in self.used
+        self.used.add(now)
         return self._admit(right)
 
     def check_channel_request(self, kind, number):

@@ -54,7 +54,7 @@ def is_revoked(config: str, key: str) -> bool:
 
 
 def quietly(command: list[str]) -> str:
-    with tempfile.TemporaryFile() as output, contextlib.suppress(subprocess.TimeoutExpired, FileNotFoundError):
+    with tempfile.TemporaryFile() as output, contextlib.suppress(subprocess.TimeoutExpired, OSError):
         subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, timeout=60)
         output.seek(0)
         return output.read().decode(errors="replace")

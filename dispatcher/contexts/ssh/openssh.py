@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import re
 import select
@@ -14,24 +15,24 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dispatcher.contexts.ssh import host_keys
+from dispatcher.contexts.bash import run_bash
+from dispatcher.contexts.ssh import host_keys, proxies, refusals
 from dispatcher.contexts.ssh.host_keys import quietly
-from dispatcher.contexts.ssh.transport import Channel, NoSessionError, ReconnectError, Transport
+from dispatcher.contexts.ssh.transport import STATUS_PATIENCE, Channel, NoSessionError, ReconnectError, Transport
 from dispatcher.contexts.transfer import BLOCK
 from dispatcher.errors import DispatcherError, RemoteError, TryLaterError, UnknownOutcomeError
 from dispatcher.helpers.disk import write_all
 
-_PERMANENT = re.compile(
-    r"Permission denied|Host key verification failed|IDENTIFICATION HAS CHANGED|Too many authentication"
-    r"|Bad (configuration|owner)|no matching|invalid characters|This account is currently not available",
-    re.I,
-)
-_NO_SUCH_HOST = re.compile(r"Name or service not known|nodename nor servname")
 _NEW_HOST = re.compile(r"No \S+ host key is known")
 _CHECKING = {"accept-new": "accept-new", "strict": "yes", "ignore": "no"}
 _NO_MASTER = "dispatcher-has-no-master"
 # If its master refuses a session or is gone, ssh logs in by itself, and a login that fails may count towards a ban.
 _NO_LOGIN = {"ControlMaster": "no", "ControlPersist": "no", "ProxyCommand": f"sh -c 'echo {_NO_MASTER} >&2'"}
+_OWN_FAULT = 255  # Any other status is the remote command's.
+_CANNOT_START = (
+    "An active conda environment or module may have put its libraries in LD_LIBRARY_PATH: take them out, "
+    "install openssh in that environment, or set remote_profile.transport to 'paramiko'"
+)
 
 
 class OpenSSH(Transport):
@@ -41,7 +42,8 @@ class OpenSSH(Transport):
         self._settings = _settings(profile)
         self._socket: str | None = None
         self._sharing: dict[str, object] | None = None
-        self._has_greeted = self._was_connected = False
+        self._proxy = ""
+        self._has_greeted = False
         self._may_add_host_key = self._adds_host_key = False
         self._lock = threading.Lock()
 
@@ -50,13 +52,16 @@ class OpenSSH(Transport):
             if self._sharing is None:
                 self._sharing = self._share()
             if not may_log_in or self._has_master_of_users():
-                return _Process(self._command(_NO_LOGIN, command), self)
+                return _Process(self._command(_NO_LOGIN, command))
             once = {"StrictHostKeyChecking": "no"} if self._adds_host_key else {}
             self._adds_host_key = False
+            proxy_log = f"{_socket_folder()}/{os.urandom(6).hex()}.log" if self._proxy else None
+            if proxy_log:  # With ControlPersist, ssh discards a proxy's standard error.
+                once["ProxyCommand"] = f"""/bin/sh -c 'exec 2>>{proxy_log}; exec "$@"' proxy {self._proxy}"""
             if self._profile["execute_command"] and not self._has_greeted:
                 quietly(self._command(once, self._profile["execute_command"]))
             self._has_greeted = True
-            return _Process(self._command(once, command), self)
+            return _Process(self._command(once, command), proxy_log)
 
     def _command(self, overriding: Mapping[str, object], *words: str, flags: Sequence[str] = ()) -> list[str]:
         settings = {**self._settings, **(self._sharing or {}), **overriding}
@@ -75,6 +80,7 @@ class OpenSSH(Transport):
         if re.search("accept-new|remotecommand", config, re.I) and not re.search("^hostname ", config, re.M):
             self._do_without_new_options()
             config = quietly(self._command({}, flags=["-G"]))
+        self._proxy = proxies.command(host_keys.setting(config, "proxycommand"), host_keys.setting(config, "proxyjump"))
         sharing: dict[str, object] = {"ControlMaster": "auto"}
         if re.search(r"^controlpersist no$", config, re.M) or "controlpersist" not in config:
             sharing["ControlPersist"] = 120
@@ -90,20 +96,20 @@ class OpenSSH(Transport):
         if self._settings["StrictHostKeyChecking"] == "accept-new":
             self._settings["StrictHostKeyChecking"], self._may_add_host_key = "yes", True
 
-    def diagnose(self, stderr: str) -> DispatcherError:
-        if _NO_MASTER in stderr and "Session open refused" in stderr:
+    def diagnose(self, said: str) -> DispatcherError:
+        if _NO_MASTER in said and "Session open refused" in said:
             return NoSessionError(f"{self._host} refuses one more session")
         self._has_greeted = False
-        if _NO_MASTER in stderr:
+        if _NO_MASTER in said:
             return ReconnectError(f"the connection to {self._host} has closed")
-        if self._may_add_host_key and _NEW_HOST.search(stderr):
+        if self._may_add_host_key and _NEW_HOST.search(said):
             self._may_add_host_key, self._adds_host_key = False, True
             return ReconnectError(f"the key of {self._host} is not known yet")
-        words = " ".join(line for line in stderr.strip().splitlines() if "@@@" not in line)[-700:]
-        if _PERMANENT.search(stderr) or (_NO_SUCH_HOST.search(stderr) and not self._was_connected):
-            return RemoteError(f"ssh to {self._host} failed: {words}")
-        error = TryLaterError if "connect to host" in stderr else UnknownOutcomeError
-        return error(f"ssh to {self._host} failed: {words or 'the connection closed'}")
+        if not refusals.names_an_outage(said):
+            _check_that_ssh_starts()
+        refusals.check(self._host, said, self.sessions.has_worked)
+        error = TryLaterError if "connect to host" in said else UnknownOutcomeError
+        return error(refusals.failure(self._host, said))
 
     def close(self) -> None:
         with self._lock:
@@ -114,33 +120,34 @@ class OpenSSH(Transport):
 
 
 class _Process(Channel):
-    def __init__(self, command: list[str], transport: OpenSSH) -> None:
-        self._transport = transport
+    def __init__(self, command: list[str], proxy_log: str | None = None) -> None:
+        self._proxy_log = proxy_log
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 - a master in the background would hold a pipe open.
-        self._process = subprocess.Popen(
-            command,
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._stderr,
-            start_new_session=True,
-        )
+        try:
+            self._process = subprocess.Popen(
+                command,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._stderr,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._stderr.close()
+            raise RemoteError(
+                f"ssh cannot start: {error}. Mend it, or set remote_profile.transport to 'paramiko'"
+            ) from None
         assert self._process.stdin and self._process.stdout
         self._input, self._output = self._process.stdin, self._process.stdout
         self._poll = select.poll()
         self._poll.register(self._output, select.POLLIN)
         if sys.platform == "linux":
-            import fcntl
-
             for pipe in (self._input, self._output):
                 with contextlib.suppress(OSError):
                     fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, BLOCK)
 
     def receive(self) -> bytes | None:
-        data = os.read(self._output.fileno(), BLOCK) if self._poll.poll(1000) else None
-        if data:
-            self._transport._was_connected = True
-        return data
+        return os.read(self._output.fileno(), BLOCK) if self._poll.poll(1000) else None
 
     def send(self, data: bytes) -> None:
         write_all(self._input.fileno(), data)
@@ -148,13 +155,32 @@ class _Process(Channel):
     def end_input(self) -> None:
         self._input.close()
 
+    def exit_status(self) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if 0 <= (status := self._process.wait(STATUS_PATIENCE)) < _OWN_FAULT:
+                return status
+        return None
+
     def close(self) -> str:
         self._output.close()
         self._process.kill()
         self._process.wait()
         with self._stderr as file:
             file.seek(0)
-            return file.read().decode(errors="replace")
+            return (self._take_proxy_log() + file.read()).decode(errors="replace")
+
+    def _take_proxy_log(self) -> bytes:
+        if self._proxy_log:
+            with contextlib.suppress(FileNotFoundError), open(self._proxy_log, "rb") as file:
+                os.unlink(self._proxy_log)
+                return file.read()
+        return b""
+
+
+def _check_that_ssh_starts() -> None:
+    reply = run_bash("ssh -V")
+    if reply.status:
+        raise RemoteError(f"ssh cannot start (status {reply.status}): {reply.words}\n{_CANNOT_START}")
 
 
 def _socket_folder() -> str:

@@ -6,14 +6,13 @@ import base64
 import contextlib
 import fnmatch
 import getpass
-import logging
 import os
 import re
 import shlex
 import socket
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import paramiko
@@ -21,17 +20,17 @@ from cryptography.hazmat.primitives.hashes import SHA1
 from cryptography.hazmat.primitives.twofactor.totp import TOTP
 
 from dispatcher.config import secrets
-from dispatcher.contexts.ssh import host_keys
-from dispatcher.contexts.ssh.transport import Channel, NoSessionError, Transport
+from dispatcher.contexts.ssh import host_keys, proxies, refusals
+from dispatcher.contexts.ssh.transport import STATUS_PATIENCE, Channel, NoSessionError, Transport
+from dispatcher.contexts.ssh.witness import Witness
 from dispatcher.contexts.transfer import BLOCK
 from dispatcher.errors import ConfigError, DispatcherError, RemoteError, TryLaterError, UnknownOutcomeError
 
 CODE_PERIOD = 30
 _FAULTS = (OSError, EOFError, paramiko.SSHException)
-_CODE_PROMPT = re.compile(r"verification|token|one.time|otp|code", re.I)
-
-# Paramiko logs a traceback for each failed connection; the engine reports an outage once.
-_quiet = logging.Logger("dispatcher.paramiko", logging.CRITICAL)
+_CODE_PROMPT = re.compile(r"verification|token|one.time|otp|code|(second|2nd|two).factor|\b(2fa|mfa)\b", re.I)
+_AND_PASSWORD = re.compile(r"(password|\bpin|first factor) *(\+|&|and|plus|followed by)", re.I)
+_ACCOUNT = re.compile(r"\S+@\S+|`.*'")  # A prompt may name it, and the name may have "code" in it.
 
 
 class Paramiko(Transport):
@@ -44,7 +43,7 @@ class Paramiko(Transport):
         # channel's number to the next. So no channel is opened or closed in that moment.
         self._wire = threading.Lock()
         self._code_period = -1  # When the last one-time code was used; a server accepts each once.
-        self._was_connected = False
+        self._witness = Witness()
 
     def open(self, command: str, may_log_in: bool) -> Channel:
         try:
@@ -61,9 +60,10 @@ class Paramiko(Transport):
             raise NoSessionError(f"{self._profile['hostname']} refuses one more session") from None
         except _FAULTS as error:
             self.close()
-            unknown = isinstance(error, socket.gaierror) and error.errno == socket.EAI_NONAME
-            kind = RemoteError if unknown and not self._was_connected else TryLaterError
-            raise kind(f"ssh to {self._profile['hostname']} failed: {str(error) or type(error).__name__}") from None
+            said, words = self._witness.take_words(), str(error) or type(error).__name__
+            is_telling = isinstance(error, (socket.gaierror, paramiko.ssh_exception.IncompatiblePeer))
+            refusals.check(self._profile["hostname"], words if is_telling else said, self.sessions.has_worked)
+            raise TryLaterError(refusals.failure(self._profile["hostname"], f"{said}\n{words}")) from None
 
     def _start(self, connection: paramiko.Transport, command: str) -> paramiko.Channel:
         with self._wire:
@@ -77,8 +77,9 @@ class Paramiko(Transport):
             alarm.cancel()
         return channel
 
-    def diagnose(self, stderr: str) -> DispatcherError:
-        return UnknownOutcomeError(f"ssh to {self._profile['hostname']} closed early. {stderr.strip()}".strip())
+    def diagnose(self, said: str) -> DispatcherError:
+        refusals.check(self._profile["hostname"], said, self.sessions.has_worked)
+        return UnknownOutcomeError(refusals.failure(self._profile["hostname"], said))
 
     def close(self) -> None:
         with self._lock:
@@ -100,36 +101,35 @@ class Paramiko(Transport):
                 self._authenticate(connection, host, user)
                 if connection.is_authenticated():
                     connection.set_keepalive(15)
-                    self._was_connected = True
+                    self._witness.take_words()  # A jump host's greeting says nothing about a later fault.
                     return connection
                 if not connection.is_active():
                     raise EOFError("the connection closed during the login")
             except BaseException:
+                if banner := connection.auth_handler and connection.auth_handler.banner:  # PAM gives its reasons so.
+                    self._witness.words.append(f"{os.fsdecode(banner)}\nConnection closed during the login")
                 connection.close()
                 raise
             connection.close()
             # A driver that was killed a moment ago may have spent this code, so try the next one.
             if last or self._code_period == used:
                 break
-        raise RemoteError(f"ssh to {host['hostname']} failed: permission denied for {user}; check the credentials")
+        said = f"{self._witness.take_words()}\npermission denied for {user}; check the credentials"
+        raise RemoteError(refusals.failure(host["hostname"], said))
 
     def _connect(self, host: Mapping[str, Any], user: str) -> paramiko.Transport:
         name, timeout = host["hostname"], self._profile["timeout"]
         port = self._profile["port"] if self._profile["port"] != 22 else int(host.get("port", 22))
-        proxy = self._profile["proxy_command"] or host.get("proxycommand")
-        if not proxy and host.get("proxyjump", "none") != "none":
-            *before, jump = host["proxyjump"].split(",")
-            through = ["-J", ",".join(before)] if before else []
-            proxy = shlex.join(["ssh", "-o", "BatchMode=yes", *through, "-W", "[%h]:%p", f"ssh://{jump}"])
-        link: Any
+        proxy = proxies.command(self._profile["proxy_command"] or host.get("proxycommand"), host.get("proxyjump"))
+        self._witness = Witness()
         if proxy:
             tokens = {"h": name, "p": str(port), "r": user, "n": self._profile["hostname"], "%": "%"}
-            link = paramiko.ProxyCommand(re.sub(r"%([hprn%])", lambda token: tokens[token[1]], proxy))
+            link = self._witness.start_proxy(re.sub(r"%([hprn%])", lambda token: tokens[token[1]], proxy))
         else:
             link = socket.create_connection((name, port), timeout)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection = paramiko.Transport(link)
-        connection.logger = _quiet
+        connection.logger = self._witness
         try:
             self._verify(connection, name if port == 22 else f"[{name}]:{port}", host)
         except BaseException:
@@ -183,19 +183,29 @@ class Paramiko(Transport):
             with contextlib.suppress(paramiko.AuthenticationException):
                 connection.auth_publickey(user, key)
                 break
-        if password and not connection.is_authenticated():
-            with contextlib.suppress(paramiko.AuthenticationException):
-                connection.auth_password(user, password, fallback=False)
-        if (password or self._profile["totp_secret"]) and not connection.is_authenticated():
-            with contextlib.suppress(paramiko.AuthenticationException):
-                connection.auth_interactive(
-                    user, lambda _title, _text, prompts: [self._answer(text, password) for text, _ in prompts]
-                )
+
+        def by_password() -> object:
+            return connection.auth_password(user, password or "", fallback=False)
+
+        def by_prompts() -> object:
+            return connection.auth_interactive(
+                user, lambda _title, _text, prompts: [self._answer(text, password) for text, _ in prompts]
+            )
+
+        # Where a code is due, the password alone would count as a failed login.
+        has_prompted = self._profile["totp_secret"] and _offer(connection, by_prompts)
+        if password:
+            _offer(connection, by_password)
+            if not has_prompted:
+                _offer(connection, by_prompts)
 
     def _answer(self, prompt: str, password: str | None) -> str:
         seed = secrets.reveal(self._profile, "totp_secret")
-        if not seed or not _CODE_PROMPT.search(prompt):
+        if not seed or not _CODE_PROMPT.search(_ACCOUNT.sub("", prompt)):
             return password or ""
+        return (password if password and _AND_PASSWORD.search(prompt) else "") + self._code(seed)
+
+    def _code(self, seed: str) -> str:
         now = int(time.time())
         self._code_period = now // CODE_PERIOD
         seed = seed.replace(" ", "").upper().rstrip("=")
@@ -248,11 +258,29 @@ class _Session(Channel):
         with self._wire:
             self._channel.shutdown_write()
 
+    def exit_status(self) -> int | None:
+        self._channel.status_event.wait(STATUS_PATIENCE)
+        return self._channel.exit_status if self._channel.exit_status >= 0 else None
+
     def close(self) -> str:
         self._drain()
         with contextlib.suppress(*_FAULTS), self._wire:
             self._channel.close()
         return self._stderr.decode(errors="replace")
+
+
+def _offer(connection: paramiko.Transport, way: Callable[[], object]) -> bool:
+    """Try one way to log in, if there is still need. False if the server does not take it at this point."""
+    if connection.is_authenticated():
+        return True
+    try:
+        way()
+    except paramiko.BadAuthenticationType:
+        return False
+    except paramiko.AuthenticationException as error:
+        if "timeout" in str(error):  # Nobody has said no.
+            raise TimeoutError(str(error)) from None
+    return True
 
 
 def _load_key(file: str, passphrase: str | None) -> paramiko.PKey | None:

@@ -18,7 +18,7 @@ class Sessions:
     """The sessions of one connection. Until it is known to be up, one goes first and the others wait for it."""
 
     def __init__(self, host: str) -> None:
-        self.is_connected = False
+        self.is_connected = self.has_worked = False
         self.limit = MOST_SESSIONS
         self._open = 0
         self._logins = _logins_at(host)
@@ -42,6 +42,7 @@ class Sessions:
     def end_login(self, succeeded: bool) -> None:
         self._logins.release()
         self.is_connected = succeeded
+        self.has_worked |= succeeded
         self._note(has_tried=True)
 
     def leave(self) -> None:

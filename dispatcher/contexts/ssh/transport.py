@@ -12,13 +12,15 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from dispatcher.contexts.base import C_LOCALE
 from dispatcher.contexts.ssh.sessions import Sessions
-from dispatcher.errors import DispatcherError, RemoteError, TryLaterError, UnknownOutcomeError
+from dispatcher.errors import DispatcherError, TryLaterError, UnknownOutcomeError
 
 # The login shell may be csh or fish, so this is all it sees. The script comes on standard input,
 # up to a NUL, which also keeps it out of process lists; the rest of the input is the script's.
 COMMAND = """bash -c 'IFS= read -r -d "" script && eval "$script"'"""
 _MOST_RECONNECTS = 2
 _SESSION_PATIENCE = 30
+_GREETING = 2000  # Bytes to keep of what comes before a script's output.
+STATUS_PATIENCE = 2
 _NO_SESSION = "If a login of yours holds the only one, open the master connection without a shell: ssh -MNf HOST"
 
 
@@ -34,6 +36,10 @@ class Channel(ABC):
 
     @abstractmethod
     def end_input(self) -> None: ...
+
+    @abstractmethod
+    def exit_status(self) -> int | None:
+        """That of a command whose output has ended; None if the host has sent none."""
 
     @abstractmethod
     def close(self) -> str:
@@ -57,8 +63,8 @@ class Transport(ABC):
         """Start a command, connecting first if need be."""
 
     @abstractmethod
-    def diagnose(self, stderr: str) -> DispatcherError:
-        """The error for a command that ended without starting our script."""
+    def diagnose(self, said: str) -> DispatcherError:
+        """The passing fault of a command that ended without starting our script. Raises if it will not pass."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -119,9 +125,7 @@ class Call:
         if exchange.feed_error:
             raise exchange.feed_error
         if not exchange.has_begun:
-            if "bash" in self.stderr and "not found" in self.stderr:
-                raise RemoteError(f"the host has no bash: {self.stderr.strip()}")
-            raise self._transport.diagnose(self.stderr)
+            raise self._transport.diagnose(exchange.last_words)
         if self.status < 0:
             raise UnknownOutcomeError(f"the SSH connection broke off. {self.stderr.strip()[-300:]}".strip())
 
@@ -136,6 +140,7 @@ class _Exchange:
         self.feed_error: BaseException | None = None
         self._channel, self._mark, self._patience = channel, mark, patience
         self._buffer = b""
+        self._login_status: int | None = None
         self._is_decided = threading.Event()
         self._progress = time.monotonic()
 
@@ -168,9 +173,17 @@ class _Exchange:
         while not self.has_begun and (data := self._receive()):
             seen = self._buffer + data
             _, found, rest = seen.partition(self._mark)
-            self.has_begun, self._buffer = bool(found), rest if found else seen[-len(self._mark) :]
+            self.has_begun, self._buffer = bool(found), rest if found else seen[-_GREETING:]
         self._is_decided.set()
+        if not self.has_begun:
+            self._login_status = self._channel.exit_status()
         return self.has_begun
+
+    @property
+    def last_words(self) -> str:
+        """Of a session in which the script never began. A login shell may turn it down on either stream, or mutely."""
+        ending = "" if self._login_status is None else f"The login ended with status {self._login_status}"
+        return "\n".join([self._buffer.decode(errors="replace"), self.stderr, ending])
 
     def output(self) -> Iterator[bytes]:
         mark, buffer = self._mark, self._buffer
