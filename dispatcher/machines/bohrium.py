@@ -15,22 +15,17 @@ from dispatcher.contexts.bohrium import bundle, description
 from dispatcher.contexts.bohrium.api import Job
 from dispatcher.contexts.bohrium.context import UNKNOWN_ID, BohriumContext, OpenAPIContext, PlatformContext
 from dispatcher.contexts.bohrium.notes import Shipment
-from dispatcher.contexts.bohrium.wire import AbsentError, CredentialsError, RefusedError
+from dispatcher.contexts.bohrium.wire import AbsentError, CredentialsError, RefusedError, VagueError
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError, UnknownOutcomeError
 from dispatcher.helpers import log
+from dispatcher.machines import bohrium_states as states
 from dispatcher.machines.base import JobVariables, Machine
 from dispatcher.model import Cause, JobRef, Launch, Observation, Presence, QueuedJob, Run
 from dispatcher.resources import Resources
+from dispatcher.script import layout
 
-FAILED, PENDING, RUNNING, FINISHED, SCHEDULING, STOPPING, STOPPED, TERMINATING, KILLING, UPLOADING, WAIT = range(-1, 10)
-_NAMES = "Failed Pending Running Finished Scheduling Stopping Stopped Terminating Killing Uploading Wait"
-_STATES: dict[int | None, str] = dict(enumerate(_NAMES.split(), FAILED))
-_ENDINGS = {FINISHED: None, FAILED: Cause.EXIT, STOPPED: Cause.CANCELLED}
-_CAUSES = {
-    Cause.PREEMPTED: r"\bspot\b|preempt|reclaim|抢占|回收",
-    Cause.OUT_OF_MEMORY: r"\boom|out of memory|内存不足",
-    Cause.TIME_LIMIT: r"max.?run.?time|time limit|运行超时",
-}
+_OWN_END = re.compile(rf"^\S+ exit ({'|'.join(how.value for how in layout.ScriptEnd if how.is_final)}) ".encode(), re.M)
+_AGAIN = "Run it again to try once more. "
 MOST_LISTED = 2000  # Of an account's jobs, which may go back years.
 
 
@@ -64,7 +59,7 @@ class Platform(Machine):
     def exit_code(self, job_id: str | int) -> int | None:
         """The exit status of a job's script: 1 if any of its tasks failed. None until it has ended."""
         job = self.context.api.detail(str(job_id).partition(":")[0])
-        return job.code if job.status in _ENDINGS else None
+        return job.code if job.status in states.ENDINGS else None
 
     def validate(self) -> None:
         if not isinstance(self.context, self.context_class):
@@ -134,8 +129,12 @@ class Platform(Machine):
                 unended.append(job._replace(id=job_id))
         listed = self._listed(unended)
         for job in unended:
-            with contextlib.suppress(AbsentError), self._naming_the_way_out(job):
-                seen[job.name] = self._observe(job, listed.get(str(job.id)))
+            try:
+                with self._naming_the_way_out(job):
+                    seen[job.name] = self._observe(job, listed.get(str(job.id)))
+            except AbsentError:
+                if self.context.notes(job.run).sent(job.name).exists():  # The platform forgets no job by itself.
+                    seen[job.name] = states.deleted(str(job.id))
         return seen
 
     def receive(self, job: JobRef, count: Callable[[int], None]) -> bool:
@@ -144,10 +143,25 @@ class Platform(Machine):
             return True
         with contextlib.suppress(AbsentError), self._naming_the_way_out(job):
             found = self.context.api.detail(str(job.id))
-            if self.context.receive(job, found, count):
-                notes.note_ending(job.name, _observation(found))
+            has_results = self.context.receive(job, found, count)
+            self._note_if_stopped(job, found)
+            if has_results:
+                notes.note_ending(job.name, states.observation(found))
                 return True
         return False
+
+    def _note_if_stopped(self, job: JobRef, found: Job) -> None:
+        """Terminating leaves a job Finished, as a success does. Only its events tell the two apart."""
+        if found.status == states.FINISHED:
+            notes, name = self.context.notes(job.run), layout.events(job.name)
+            said = self.context.read(job.run, {name: 0}).get(name, b"")
+            if _OWN_END.search(said):
+                notes.stopped(job.name).unlink(missing_ok=True)  # Its archive was only late.
+            else:
+                notes.write(notes.stopped(job.name), f"{states.TERMINATED}. {found.error}")
+
+    def explain(self, output: str) -> Cause | None:
+        return states.cause_of_stop(output)
 
     def _listed(self, jobs: Sequence[JobRef]) -> dict[str, Job]:
         """Whatever can be learnt of these jobs in bulk, by id."""
@@ -155,15 +169,30 @@ class Platform(Machine):
 
     def _observe(self, job: JobRef, listed: Job | None) -> Observation:
         # A listing leaves out how a job ended.
-        found = listed if listed and listed.status not in _ENDINGS else self.context.api.detail(str(job.id))
-        seen = _observation(found)
+        found = listed if listed and listed.status not in states.ENDINGS else self.context.api.detail(str(job.id))
+        if (
+            found.status == states.FAILED
+            and not (found.error or found.result_url)
+            and self._has_left_the_list(job, found)
+        ):
+            return states.deleted(found.id)
+        seen = states.observation(found)
         if seen.presence is not Presence.WAITING:
             self._print_log(found.id)
         return seen
 
+    def _has_left_the_list(self, job: JobRef, found: Job) -> bool:
+        """Deleting a job makes it Failed, and takes away its results and its row."""
+        try:
+            return self._search(job.name, found.group) is None
+        except (TryLaterError, CredentialsError):
+            raise
+        except RemoteError:
+            return False
+
     @contextlib.contextmanager
     def _naming_the_way_out(self, job: JobRef) -> Iterator[None]:
-        """One job that can never be read must not block the run for good."""
+        """One job that can never be read must not block the run for good. It exists, so a vague refusal will pass."""
         try:
             yield
         except (AbsentError, TryLaterError, CredentialsError):
@@ -171,8 +200,9 @@ class Platform(Machine):
         except RemoteError as error:
             subject = "the result archive of job" if isinstance(error, bundle.BadArchiveError) else "job"
             ended = self.context.notes(job.run).ended(job.name)
-            raise RemoteError(
-                f"cannot read {subject} {job.id}: {error}\nRun it again to try once more. To give the job up "
+            kind, again = (TryLaterError, "") if isinstance(error, VagueError) else (RemoteError, _AGAIN)
+            raise kind(
+                f"cannot read {subject} {job.id}: {error}\n{again}To give the job up "
                 f"and run its tasks again, make sure that it has ended, then: touch {_quoted(ended)}"
             ) from None
 
@@ -236,16 +266,19 @@ class Platform(Machine):
     def cancel(self, jobs: Sequence[JobRef]) -> None:
         for job in jobs:
             if not self.context.notes(job.run).ended(job.name).exists():
-                with contextlib.suppress(AbsentError):
-                    self._stop(str(job.id))
+                try:
+                    with contextlib.suppress(AbsentError):
+                        self._stop(str(job.id))
+                except VagueError as error:
+                    raise TryLaterError(str(error)) from None
 
     def _stop(self, job_id: str) -> None:
         api = self.context.api
         status = api.detail(job_id).status
-        if status in (*_ENDINGS, UPLOADING, STOPPING, TERMINATING, KILLING):
+        if status in (*states.ENDINGS, *states.LEAVING):
             return
         # Terminating keeps the results of the tasks that have finished; killing does not.
-        gentle = status == RUNNING and job_id not in self._terminated
+        gentle = status == states.RUNNING and job_id not in self._terminated
         try:
             api.stop(job_id, "terminate" if gentle else "kill")
         except (TryLaterError, CredentialsError):
@@ -261,9 +294,9 @@ class Platform(Machine):
 
     def list_jobs(self, scope: str = "") -> list[QueuedJob]:
         return [
-            QueuedJob(job.id, job.name, seen.presence, _state(job), reason=job.error)
+            QueuedJob(job.id, job.name, seen.presence, states.name_of(job), reason=job.error)
             for job in itertools.islice(self.context.api.jobs(), MOST_LISTED)
-            if (seen := _observation(job)).presence is not Presence.ENDED
+            if (seen := states.observation(job)).presence is not Presence.ENDED
         ]
 
     def read_log(self, job: JobRef, cursor: str = "") -> tuple[bytes, str]:
@@ -272,12 +305,16 @@ class Platform(Machine):
         return b"", cursor
 
     def log_tails(self, jobs: Sequence[JobRef], size: int) -> dict[str, bytes]:
-        tails = {}
-        for job in jobs:
-            name = str(self.context.output_path(job).relative_to(self.context.run_path(job.run)))
+        return {job.name: self._log_tail(job, size)[-size:] for job in jobs}
+
+    def _log_tail(self, job: JobRef, size: int) -> bytes:
+        name = str(self.context.output_path(job).relative_to(self.context.run_path(job.run)))
+        notes, tail = self.context.notes(job.run), b""
+        with contextlib.suppress(RemoteError):  # `explain` needs the note, with or without the log.
             home = self.context.read(job.run, {name: -size})
-            tails[job.name] = home[name] if home else self.read_log(job)[0][-size:]
-        return tails
+            tail = home[name] if home else self.read_log(job)[0]
+        stopped = notes.read(notes.stopped(job.name))
+        return tail + f"\n{stopped}".encode() if stopped else tail
 
     def _print_log(self, job_id: str) -> None:
         if self.context.description.get("output_log"):
@@ -364,21 +401,6 @@ def _about_time(minutes: object, resources: Resources) -> list[str]:
         f"the platform ends a job after {minutes} minutes (max_run_time), perhaps with no time to save its work. "
         "Set resources.walltime a few minutes below that"
     ]
-
-
-def _observation(job: Job) -> Observation:
-    if job.status in (PENDING, SCHEDULING, WAIT):
-        return Observation(job.id, Presence.WAITING, job.error or _state(job))
-    if job.status is None or job.status not in _ENDINGS:
-        return Observation(job.id, Presence.RUNNING, "" if job.status == RUNNING else _state(job))
-    if job.status == FINISHED:
-        return Observation(job.id, Presence.ENDED, code=job.code)
-    said = (cause for cause, pattern in _CAUSES.items() if re.search(pattern, job.error, re.I))
-    return Observation(job.id, Presence.ENDED, job.error or _state(job), next(said, _ENDINGS[job.status]), job.code)
-
-
-def _state(job: Job) -> str:
-    return _STATES.get(job.status, f"status {job.status}")
 
 
 def _quoted(path: object) -> str:

@@ -3,9 +3,11 @@
 import json
 import logging
 import re
+import signal
 import subprocess
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,7 @@ from dispatcher.machines import bohrium
 from dispatcher.model import JobRef, Presence, Run
 from tests.backends.bohrium import IMAGE, NODE, PROFILES, serving
 from tests.standins import bohrium as standin
-from tests.standins.bohrium import Reply, answer, refusal
+from tests.standins.bohrium import Reply, answer, catch_all, refusal
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.cloud
@@ -252,6 +254,46 @@ def test_throttling_and_server_faults_are_waited_out(lab, platform):
     assert (lab.ran(), len(platform.started)) == ({"t0": 1}, 1)
 
 
+VAGUE = [catch_all("system error"), Reply(403, b"<html>Forbidden</html>"), Reply(404, b"404 page not found")]
+
+
+@both
+@pytest.mark.parametrize("reply", VAGUE, ids=["catch-all", "403", "404"])
+def test_a_vague_refusal_of_any_request_is_tried_again_and_of_a_jobs_state_is_waited_out(lab, platform, reply):
+    for route in ("login", "sts_token", "job/create", "upload/binary"):
+        platform.inject(route, answer(reply))
+    platform.inject("job/add", answer(reply), reply.status != 200)
+    platform.inject(DETAIL, answer(reply), 20)
+    lab.run(lab.tasks(1), machine={"retry_count": 0})
+    assert (lab.ran(), len(platform.started)) == ({"t0": 1}, 1)
+
+
+@pytest.mark.parametrize("ticket", [False, True])
+def test_a_platform_that_refuses_everything_for_a_while_is_not_taken_to_refuse_the_credentials(
+    lab, platform, monkeypatch, ticket
+):
+    if ticket:
+        monkeypatch.setenv("BOHR_TICKET", platform.issue("ticket"))
+        del lab.machine["remote_profile"]["password"]
+    platform.inject(DETAIL, lambda request, serve: platform.inject("", answer(VAGUE[0]), 30) or serve())
+    lab.run(lab.tasks(1), machine={"retry_count": 0})
+    assert lab.ran() == {"t0": 1}
+
+
+def test_the_catch_all_code_repeats_neither_a_submit_nor_a_wrong_password(lab, platform):
+    for route, words in (("login", "wrong password"), ("job/add", "balance is not enough")):
+        platform.inject(route, answer(catch_all(words)))
+        with pytest.raises(RemoteError, match=words):
+            lab.run(lab.tasks(1))
+        assert len(platform.seen(route)) == 1
+
+
+def test_a_submit_that_timed_out_inside_the_platform_is_looked_for(lab, platform):
+    platform.inject("job/add", lambda request, serve: serve() and catch_all("context deadline exceeded"))
+    lab.run(lab.tasks(1))
+    assert (lab.ran(), len(platform.started)) == ({"t0": 1}, 1)
+
+
 @both
 def test_a_refusal_with_http_200_stops_the_run_with_the_platforms_words(lab, platform):
     describe(lab, scass_type="", machine_type="")
@@ -383,7 +425,7 @@ def test_cancelling_keeps_the_tasks_that_had_finished(lab, platform):
 
 
 def test_a_job_is_killed_where_it_cannot_be_terminated(lab, platform):
-    platform.inject("terminate", answer(Reply(404)))
+    platform.inject("terminate", answer(Reply(404)), 999)
     lab.run(lab.tasks(1, lab.gate()), exit_on_submit=True)
     lab.record.cancel()
     assert (platform.started[0].status, len(platform.seen("job/kill"))) == (standin.STOPPED, 1)
@@ -436,17 +478,63 @@ def test_a_job_that_fails_before_its_tasks_shows_its_output(lab, platform):
         lab.run(lab.tasks(1), {"prepend_script": ["echo no licence; exit 1"]}, {"retry_count": 0})
 
 
-def test_a_deleted_job_is_run_again_but_a_gateways_404_proves_nothing(lab, platform):
+@pytest.mark.parametrize(
+    ("flavour", "stop", "how", "kept"),
+    [
+        ("Bohrium", "terminate", signal.SIGTERM, True),
+        ("OpenAPI", "terminate", signal.SIGKILL, True),
+        ("Bohrium", "delete", True, False),
+        ("OpenAPI", "delete", False, False),
+    ],
+)
+def test_a_job_that_its_owner_stopped_is_not_bought_again_until_the_next_run(lab, platform, stop, how, kept):
+    tasks = [lab.task("done"), lab.task("cut", lab.gate())]
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(lab.run, tasks, {"group_size": 0})
+        try:
+            lab.wait_for("cut")
+            (job,) = platform.started
+            getattr(platform, stop)(job, how)
+            until(lambda: job.process.returncode is not None)
+        finally:
+            lab.open()
+    with pytest.raises(TasksFailedError) as caught:
+        run.result()
+    assert ([each.cause for each in caught.value.failures], platform.started) == (["cancelled"] * (2 - kept), [job])
+    lab.run(tasks, {"group_size": 0})
+    assert lab.ran() == {"done": 2 - kept, "cut": 2}
+
+
+def test_a_task_that_fails_by_itself_in_a_finished_job_is_retried(lab, platform):
+    def finished(request, serve):
+        for job in platform.started:
+            job.status = standin.FINISHED if job.status == standin.FAILED else job.status
+        return serve()
+
+    platform.inject(DETAIL, finished, 9999)
+    task = lab.task("t0", "[ $DISPATCHER_ATTEMPT = 2 ] || exit 3")
+    task.errlog = None  # So that the job's own output is read.
+    lab.run([task])
+    assert lab.ran() == {"t0": 2}
+
+
+def test_a_job_that_was_terminated_in_the_queue_is_not_bought_again(lab, platform):
     platform.holding = True
     lab.run(lab.tasks(1), exit_on_submit=True)
-    platform.inject(DETAIL, answer(Reply(404)))
-    with pytest.raises(RemoteError, match="HTTP 404"):
+    platform.terminate(platform.started[0])
+    platform.release()
+    with pytest.raises(TasksFailedError, match="terminated"):
         lab.run(lab.tasks(1))
     assert len(platform.started) == 1
-    platform.inject(f"job/{platform.started[0].id} ", answer(refusal("2300", "no data")), 999)
-    platform.holding = False
-    lab.run(lab.tasks(1))
-    assert (lab.ran(), len(platform.started)) == ({"t0": 1}, 2)
+
+
+def test_a_gateways_404_does_not_mean_that_a_job_is_gone(lab, platform):
+    platform.holding = True
+    lab.run(lab.tasks(1), exit_on_submit=True)
+    platform.inject(DETAIL, answer(Reply(404)), 9999)
+    with pytest.raises(RemoteError, match=r"(?s)gave up.*HTTP 404.*touch"):
+        lab.run(lab.tasks(1), machine={"outage_timeout": 0.5})
+    assert len(platform.started) == 1
 
 
 def test_waiting_and_unfamiliar_states_are_alive(lab, platform):
@@ -501,7 +589,7 @@ def test_check_names_a_missing_image(lab, platform):
 
 def test_check_only_notes_what_would_not_stop_a_run(lab, platform):
     describe(lab, scass_type="c64_m256_cpu", max_run_time=60)
-    platform.inject("project/list", answer(Reply(404)))
+    platform.inject("project/list", answer(Reply(404)), 999)
     machine = lab.load_machine()
     notes = "\n".join(machine.context.site_notes() + machine.site_notes(Resources(walltime="2h")))
     assert all(each in notes for each in ("project 42", "few are free", "max_run_time"))

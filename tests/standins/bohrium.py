@@ -56,6 +56,12 @@ def refusal(code, message, status=200):
     return Reply(status, json.dumps({"code": code, "error": {"msg": message}}).encode())
 
 
+def catch_all(message):
+    """The newer routes' one code for any trouble, which comes with HTTP 200."""
+    error = {"title": "", "msg": message, "reference": ""}
+    return Reply(body=json.dumps({"code": 148888, "error": error, "isShowMsg": True}).encode())
+
+
 def oss_error(status, code, message=""):
     return Reply(status, f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode())
 
@@ -165,6 +171,7 @@ class Job:
     fate: tuple | None = None  # Set from outside: its last status, and whether its files come back.
     synced: dict = field(default_factory=dict)  # The platform's last copy of `checkpointFiles`.
     reschedules: int = 0
+    is_listed: bool = True
 
 
 class Bohrium:
@@ -265,6 +272,18 @@ class Bohrium:
     def time_out(self, job):
         job.error = "The job exceeded its max run time"
         self._end(job, FAILED, True, signal.SIGKILL)
+
+    def terminate(self, job, number=signal.SIGTERM):
+        """The manual: its results are saved, and its status becomes "completed". It names no signal."""
+        job.status = TERMINATING if job.process else FINISHED
+        self._end(job, FINISHED, True, number)
+
+    def delete(self, job, forget):
+        """The manual: it becomes "failed", its results go, and it leaves the list. It may or may not have a detail."""
+        job.status, job.is_listed = FAILED, False
+        self._end(job, FAILED, False, signal.SIGKILL)
+        if forget:
+            self.inject(f"job/{job.id}[ /]", answer(catch_all("record not found")), 10**9)
 
     def release(self):
         with self._lock:
@@ -381,6 +400,7 @@ class Bohrium:
         group, page = int(request.query.get("groupId", 0)), int(request.query["page"])
         size = min(int(request.query["pageSize"]), LARGEST_PAGE)
         jobs = [job for job in reversed(self.jobs.values()) if group in (0, job.group) and not self.late_listings]
+        jobs = [job for job in jobs if job.is_listed]
         self.late_listings = max(0, self.late_listings - 1)
         items = [{"id": job.id, "jobName": job.name, "jobGroupId": job.group, "status": job.status} for job in jobs]
         return ok({"items": items[(page - 1) * size : page * size], "total": len(items), "pageSize": size})
@@ -422,10 +442,10 @@ class Bohrium:
         gentle = "/terminate/" in request.path
         if job.status in (FAILED, FINISHED, STOPPED) or (gentle and job.status != RUNNING):
             return refusal("2200", "the job's status does not allow this")
-        job.status = TERMINATING if job.process else STOPPED
-        if gentle:  # The manual: its results are saved, and its status becomes "completed".
-            self._end(job, FINISHED, True, signal.SIGTERM)
+        if gentle:
+            self.terminate(job)
         else:
+            job.status = TERMINATING if job.process else STOPPED
             self._end(job, STOPPED, False, signal.SIGKILL)
         return ok()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -14,12 +15,12 @@ from urllib.parse import urlsplit
 from dispatcher.config import secrets
 from dispatcher.contexts.bohrium import hiding, wire
 from dispatcher.contexts.bohrium.wire import CredentialsError, UnauthorisedError
-from dispatcher.contexts.retrying import persist
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError, UnknownOutcomeError
 
 JOB_OUTPUT = "STDOUTERR"  # The platform's file for all that a job's command prints.
 _PAGE = 50
 _RENEWALS = 2
+_ABOUT_THE_ACCOUNT = re.compile(r"password|e-?mail|user|密码|邮箱|用户|账号", re.I)
 _BLOCK = 64 << 10  # A download that breaks off loses the block that it was in.
 _ANCHOR = 2000  # Characters by which a place in a log is recognised.
 
@@ -70,19 +71,22 @@ class Api(ABC):
 
     def get(self, route: str, params: Mapping[str, Any] | None = None) -> Any:
         """A look at a thousand jobs must not start over for a fault in one request."""
-        return persist(lambda: self.call("GET", route, params))
+        return wire.insist(lambda: self.call("GET", route, params))
 
     def add(self, body: Mapping[str, Any]) -> tuple[str, int | None]:
         """Start a job, and return its id and its group."""
         self.wire.close()  # A kept connection that has gone stale would make the outcome unknown.
-        data = self.call("POST", self.add_route, body=body)
+        try:
+            data = self.call("POST", self.add_route, body=body)
+        except wire.GatewayError as error:  # The upload before it has shown that the address is right.
+            raise TryLaterError(str(error)) from None
         return str(wire.field(data, "jobId", "job/add")), _number(data.get("jobGroupId")) or None
 
     def detail(self, job_id: str) -> Job:
         return Job.of(self.get(f"{self.jobs_route}/{job_id}"), job_id)
 
     def stop(self, job_id: str, verb: str) -> None:
-        self.call("POST", f"{self.jobs_route}/{verb}/{job_id}", body={})
+        wire.insist(lambda: self.call("POST", f"{self.jobs_route}/{verb}/{job_id}", body={}))
 
     def jobs(self, group: int | None = None) -> Iterator[Job]:
         """The jobs of a group, or all the user's, a page at a time."""
@@ -202,6 +206,8 @@ class LoginApi(Api):
 
     def _give_up_ticket(self, ticket: str, error: RemoteError) -> None:
         if not self._account:
+            if isinstance(error, wire.VagueError):
+                raise error
             raise CredentialsError(
                 f"$BOHR_TICKET was refused ({error}). Set a new ticket, or give email and password "
                 "in remote_profile, and run it again"
@@ -231,13 +237,15 @@ class LoginApi(Api):
         except TryLaterError as error:  # Never an unknown outcome: the request that needed the login was not sent.
             raise TryLaterError(str(error)) from None
         except RemoteError as error:
+            if isinstance(error, wire.VagueError) and not _ABOUT_THE_ACCOUNT.search(str(error)):
+                raise (TryLaterError if self._user else wire.VagueError)(str(error)) from None
             raise CredentialsError(f"Bohrium refused the login; check email and password. {error}") from None
 
     def _file_headers(self) -> dict[str, str]:
         return {"Authorization": f"jwt {self._token}"} if self._token else {}
 
     def _list_filter(self) -> dict[str, Any]:
-        persist(self._signed_in)
+        wire.insist(self._signed_in)
         return {"client": 0, "submitUserId": self._user}
 
     def shortage(self, machine_type: str) -> tuple[bool, str]:

@@ -21,11 +21,12 @@ class Shipment(NamedTuple):
 
 
 class Notes:
-    """A job has up to three files. Messages tell users to change the last two by hand.
+    """A job has up to four files. Messages tell users to change `.sent` and `.ended` by hand.
 
     `NAME.json` is its shipment. `NAME.sent` exists from just before job/add, and holds the job's id
     once that is known. `NAME.ended` holds how the job ended once its results are here; if it is
-    empty, they have been given up.
+    empty, they have been given up. `NAME.stopped` has the words for an end that the platform calls a success
+    and the job's script does not.
     """
 
     def __init__(self, run_path: str) -> None:
@@ -36,6 +37,9 @@ class Notes:
 
     def ended(self, name: str) -> Path:
         return self.folder / f"{name}.ended"
+
+    def stopped(self, name: str) -> Path:
+        return self.folder / f"{name}.stopped"
 
     def read(self, path: Path) -> str | None:
         with disk_errors(path), contextlib.suppress(FileNotFoundError):

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, TypeVar
 from dispatcher.config import plugins
 from dispatcher.contexts.bohrium import hiding, wire
 from dispatcher.contexts.bohrium.api import LoginApi
-from dispatcher.contexts.retrying import persist
 from dispatcher.contexts.transfer import Meter
 from dispatcher.errors import ConfigError, DispatcherError, RemoteError, TryLaterError
 
@@ -151,7 +150,7 @@ class _Link:
             with self._classing_faults():
                 return request(self._open(self._auth))
 
-        return persist(once)
+        return wire.insist(once)
 
     def _credentials(self) -> Any:
         with wire.needed("cannot get a storage token"):

@@ -11,7 +11,6 @@ from typing import Any
 
 from dispatcher.contexts.bohrium import hiding, wire
 from dispatcher.contexts.bohrium.api import KeyApi
-from dispatcher.contexts.retrying import persist
 from dispatcher.contexts.transfer import Meter
 from dispatcher.errors import RemoteError, TryLaterError
 
@@ -35,7 +34,7 @@ class Reservation:
     def make(cls, api: KeyApi, project: int, name: str, group: int | None, file_name: str) -> Reservation:
         body = {"projectId": project, "name": name, "bohrGroupId": group or 0}
         with wire.needed(f"cannot get a storage token and a job id in project {project}"):
-            data = persist(lambda: api.call("POST", f"{api.jobs_route}/create", body=body))
+            data = wire.insist(lambda: api.call("POST", f"{api.jobs_route}/create", body=body))
         job_id, path, token = (str(wire.field(data, key, "job/create")) for key in ("jobId", "storePath", "token"))
         host = data.get("storeHost") or os.environ.get("TIEFBLUE_BASE_URL") or "https://tiefblue.dp.tech"
         key = f"{path.rstrip('/')}/{file_name}"
@@ -76,4 +75,4 @@ class Reservation:
         if parameters:
             headers["X-Storage-Param"] = base64.b64encode(json.dumps(parameters).encode()).decode()
         with wire.needed(f"cannot upload {self.key}"):
-            return persist(lambda: link.call("POST", url, bare=True, headers=headers, **more))
+            return wire.insist(lambda: link.call("POST", url, bare=True, headers=headers, **more))

@@ -5,21 +5,26 @@ from __future__ import annotations
 import contextlib
 import re
 import ssl
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 from dispatcher.contexts.bohrium import hiding
+from dispatcher.contexts.retrying import persist
 from dispatcher.errors import RemoteError, TryLaterError, UnknownOutcomeError
 
 if TYPE_CHECKING:
     import requests
+
+T = TypeVar("T")
 
 TIMEOUT = 60  # Seconds without progress.
 _SUCCESS = ("0", "0000")
 _BAD_TOKEN = ("2100", 2100, "401", 401, 2000)  # The newer routes give numbers, and their 2000 is not the older "2000".
 _NO_DATA = "2300"
 _SERVER_FAULTS = ("2000", "2001", "2003", "2400")  # Database, third party, I/O, unknown.
+_CATCH_ALL = "148888"
+_TIMED_OUT = re.compile(r"deadline exceeded|i/o timeout|timed out", re.I)
 _THROTTLED = re.compile(r"too many requests|too frequent|rate limit|频繁", re.I)
 _ABSENT = re.compile(r"(job|record) (is )?not (found|exist)|任务不存在", re.I)
 
@@ -42,6 +47,18 @@ class CredentialsError(RemoteError):
 
 class AbsentError(RefusedError):
     """The platform says that there is no such thing."""
+
+
+class VagueError(RemoteError):
+    """A refusal that does not say whether the request was wrong or the platform in trouble."""
+
+
+class GatewayError(VagueError):
+    """A bare 403 or 404, so the request did not reach the platform."""
+
+
+class CatchAllError(VagueError, RefusedError):
+    """The platform's code for any error."""
 
 
 class Wire:
@@ -93,7 +110,22 @@ def shown(url: str) -> str:
 
 def check(status: int, what: str) -> None:
     if status >= 300:
-        raise _by_status(status)(f"{what} gave HTTP {status}")
+        raise (GatewayError if status in (403, 404) else _by_status(status))(f"{what} gave HTTP {status}")
+
+
+def insist(request: Callable[[], T]) -> T:
+    """As `persist`, and a vague refusal stands only once it has been repeated."""
+
+    def once() -> T:
+        try:
+            return request()
+        except VagueError as error:
+            raise TryLaterError(str(error)) from error
+
+    try:
+        return persist(once)
+    except TryLaterError as error:
+        raise (error.__cause__ if isinstance(error.__cause__, VagueError) else error) from None
 
 
 @contextlib.contextmanager
@@ -104,7 +136,7 @@ def needed(failure: str) -> Iterator[None]:
     except (TryLaterError, UnauthorisedError, CredentialsError):
         raise
     except RemoteError as error:
-        raise RemoteError(f"{failure}: {error}") from None
+        raise (VagueError if isinstance(error, VagueError) else RemoteError)(f"{failure}: {error}") from None
 
 
 def field(data: object, key: str, what: str) -> Any:
@@ -145,6 +177,8 @@ def _refusal(status: int, code: object, words: str, what: str) -> RemoteError:
             kind = AbsentError
         elif str(code) in _SERVER_FAULTS:
             kind = ServerFaultError
+        elif str(code) == _CATCH_ALL:
+            kind = ServerFaultError if _TIMED_OUT.search(words) else CatchAllError
         else:
             kind = RefusedError
     return kind(f"{what}: {words} (code {code})")
