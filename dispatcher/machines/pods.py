@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import posixpath
 import re
+import shlex
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dargs import Argument
 
@@ -19,10 +20,22 @@ if TYPE_CHECKING:
 
 # A failed pull is not among these: the registry may come back, or the image may still be on its way there.
 NEVER_STARTS = ("InvalidImageName", "ErrImageNeverPull")
-EXPIRED = "the credentials may have expired: renew them in the kubeconfig, and the run goes on"
+# A request without credentials is not refused as such. It is taken as this user's, who may do nothing.
+ANONYMOUS = "system:anonymous"
+OVER_SCRATCH_LIMIT = "OverScratchLimit"  # Our own reason: the kubelet's is "Evicted", as when its node is short.
+MORE_SCRATCH = "Keep large files on a claim, or raise the pod's ephemeral-storage"
+_OWN_LIMIT = re.compile(r"exceeds the total limit of containers|its local ephemeral storage limit|EmptyDir .* exceeds")
+_LOGINS = {
+    "aws": "aws sso login",
+    "aws-iam-authenticator": "aws sso login",
+    "gke-gcloud-auth-plugin": "gcloud auth login",
+    "gcloud": "gcloud auth login",
+    "tsh": "tsh login",
+}
 _CAUSES = {
     "OOMKilled": Cause.OUT_OF_MEMORY,
     "DeadlineExceeded": Cause.TIME_LIMIT,
+    f"{OVER_SCRATCH_LIMIT}(?s:.*)": Cause.UNSCHEDULABLE,  # Another pod would get the same limit.
     "Evicted|Preempting": Cause.PREEMPTED,
     r"NodeLost|NodeShutdown|Shutdown|Terminated|NodeAffinity|OutOf\S+|UnexpectedAdmissionError": Cause.NODE_FAILURE,
     "ContainerStatusUnknown": Cause.NODE_FAILURE,
@@ -35,6 +48,20 @@ _NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 def cause_of(reason: str) -> Cause | None:
     """What a pod's or container's reason means; None if it is not one for a failure."""
     return next((cause for words, cause in _CAUSES.items() if re.fullmatch(words, reason)), None)
+
+
+def has_outgrown_its_scratch(status: Mapping[str, Any]) -> bool:
+    return status.get("reason") == "Evicted" and bool(_OWN_LIMIT.search(status.get("message", "")))
+
+
+def renewal(program: str = "", aws_profile: str = "") -> str:
+    """What to do about credentials that were refused, or that the kubeconfig's program did not give."""
+    if not program:
+        return "check the credentials in the kubeconfig, and renew them if they have expired"
+    login = _LOGINS.get(posixpath.basename(program), "kubectl get pods")  # It lets any other program prompt.
+    if aws_profile and login.startswith("aws"):
+        login += f" --profile {shlex.quote(aws_profile)}"
+    return f"if the login has expired, renew it with `{login}`"
 
 
 def profile_fields() -> list[Argument]:

@@ -27,6 +27,7 @@ from tests.backends.kubernetes_and_arena import (
 )
 from tests.standins.arena_api import NOISE
 from tests.standins.arena_operator import IMAGE
+from tests.standins.kubelet import OVER_ITS_LIMIT
 from tests.support import services
 from tests.support.waiting import until
 
@@ -165,6 +166,26 @@ def test_an_evicted_pod_stores_its_checkpoint_and_the_task_goes_on_from_it(lab, 
         variables = [f"--env={name}={value}" for name, value in keys.items()]
         lab.run([task], options(lab, extra_args=variables), {"retry_count": 0, "filesystem_grace": 1})
     assert (lab.read("t0/out"), lab.ran()) == ("saved\n", {"t0": 2})
+
+
+@pytest.mark.parametrize("job_type", ["pytorchjob", "tfjob"])
+def test_a_pod_that_outgrows_its_own_scratch_limit_is_not_run_again(lab, cluster, job_type):
+    evict = f"echo '{OVER_ITS_LIMIT[0]}' >{cluster.home}/evict-$HOSTNAME; {lab.gate()}"
+    tasks = lab.tasks(1, f"[ $DISPATCHER_ATTEMPT = 2 ] || {{ {evict}; }}")
+    with pytest.raises(TasksFailedError, match=r"1Gi.*ephemeral-storage"):
+        lab.run(tasks, options(lab, job_type=job_type), {"filesystem_grace": 1})
+    assert lab.ran() == {"t0": 1}
+
+
+def test_a_job_that_its_user_deleted_stays_cancelled(lab, cluster):
+    driver = lab.drive(
+        lab.file(lab.tasks(1, f"[ $DISPATCHER_ATTEMPT = 2 ] || {lab.gate()}"), {}, {"filesystem_grace": 1})
+    )
+    lab.wait_for("t0")
+    lab.cli("fetch", lab.work)  # So that the driver has seen it.
+    lab.load_machine().cancel(refs(lab))
+    assert driver.wait(60) == 1
+    assert ([task.state for task in lab.record.tasks()], lab.ran()) == (["cancelled"], {"t0": 1})
 
 
 def test_labels_and_annotations_reach_the_pods_as_text(lab, cluster):
@@ -374,6 +395,31 @@ def test_credentials_that_expire_are_waited_for_and_wrong_ones_are_not(lab, clus
         machine.list_jobs()
     with pytest.raises(RemoteError, match="Unauthorized") as caught:
         lab.load_machine().list_jobs()
+    assert not isinstance(caught.value, TryLaterError)
+
+
+NO_LOGIN = (
+    'Get "https://127.0.0.1/api": getting credentials: exec: executable gke-gcloud-auth-plugin failed with exit code 1'
+)
+
+
+@pytest.mark.parametrize(
+    ("request_", "words", "remedy"),
+    [
+        ("*", NO_LOGIN, "`gcloud auth login`"),
+        (FIND_OPERATOR, NO_LOGIN, "`gcloud auth login`"),
+        ("*", 'namespaces "team" is forbidden: User "system:anonymous" cannot get resource', "renew them"),
+    ],
+)
+def test_a_login_that_has_expired_is_named_and_is_waited_for_once_it_has_worked(lab, cluster, request_, words, remedy):
+    machine, job = lab.load_machine(), JobRef(Run("run", lab.work), "job", "job", 0, 1, "pytorchjob/team", "job")
+    assert machine.list_jobs() == []
+    cluster.set(errors={request_: words})
+    with pytest.raises(TryLaterError, match=remedy):
+        machine.query([job])
+    cluster.set(errors={"*": words})
+    with pytest.raises(RemoteError, match=remedy) as caught:
+        lab.load_machine().query([job])
     assert not isinstance(caught.value, TryLaterError)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +16,13 @@ from dispatcher.machines.kubernetes import api
 from dispatcher.model import JobRef, Presence, Run
 from tests.backends.kubernetes_and_arena import documented_roles, grants_in, kubernetes, kubernetes_with_s3, roles_with
 from tests.standins.kube_relay import Relay
+from tests.standins.kubelet import OVER_ITS_LIMIT
 from tests.support import services
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.cloud
 EXAMPLE = Path(__file__).parents[2] / "examples/kubernetes"
+EXEC_VERSION = "client.authentication.k8s.io/v1beta1"
 
 
 @pytest.fixture
@@ -52,7 +55,7 @@ def pod_of(cluster, index=0):
     return until(find)[0]
 
 
-def use_kubeconfig(lab, cluster, server=None, token=None, **context):
+def use_kubeconfig(lab, cluster, server=None, token=None, user=None, **context):
     """One with a relative path in it, whose current context is not the one to use."""
     (lab.root / "ca.crt").write_bytes(Path(cluster.authority).read_bytes())
     config = {
@@ -62,7 +65,7 @@ def use_kubeconfig(lab, cluster, server=None, token=None, **context):
             {"name": "mine", "context": {"cluster": "c", "user": "u", **context}},
         ],
         "clusters": [{"name": "c", "cluster": {"server": server or cluster.server, "certificate-authority": "ca.crt"}}],
-        "users": [{"name": "u", "user": {"token": token or cluster.token}}],
+        "users": [{"name": "u", "user": user or {"token": token or cluster.token}}],
     }
     (lab.root / "kubeconfig").write_text(json.dumps(config))
     lab.machine["remote_profile"].update(kubeconfig=str(lab.root / "kubeconfig"), kube_context="mine")
@@ -151,12 +154,26 @@ def test_an_eviction_is_a_preemption_that_costs_no_retry_and_spares_the_other_po
         cluster.call("POST", f"{cluster.core}/pods/{pod}/eviction", eviction)
         until(lambda: len(cluster.items("pods")) == 1)
     else:
-        cluster.workers[pod].kill("Error", reason="Evicted", message="The node was low on memory")
+        cluster.workers[pod].kill(
+            "Error", reason="Evicted", message="The node was low on resource: ephemeral-storage. "
+        )
     until(lambda: seen(lab)[1].presence is Presence.ENDED)
     assert [each.cause for each in seen(lab)] == [None, "preempted"]
     lab.open()
     lab.run(tasks)
     assert lab.ran() == {"t0": 1, "t1": 2}
+
+
+@pytest.mark.parametrize("words", OVER_ITS_LIMIT)
+def test_a_pod_that_outgrows_its_own_scratch_limit_is_not_run_again(lab, cluster, words):
+    tasks = lab.tasks(1, f'[ "$DISPATCHER_ATTEMPT" = 2 ] || {lab.gate()}')
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(lab.run, tasks, machine={"filesystem_grace": 1})
+        lab.wait_for("t0")
+        cluster.workers[pod_of(cluster)].kill("Error", reason="Evicted", message=words)
+    with pytest.raises(TasksFailedError, match=r"1Gi.*ephemeral-storage"):
+        run.result()
+    assert lab.ran() == {"t0": 1}
 
 
 def test_a_pod_on_a_node_that_is_gone_is_a_node_failure(lab, cluster):
@@ -360,6 +377,83 @@ def test_a_token_that_expires_is_waited_for_and_read_again(lab, cluster, relay):
                 machine.list_jobs()
         use_kubeconfig(lab, cluster, relay.url, token=cluster.account(documented_roles("kubernetes")))
         assert machine.list_jobs() == []
+
+
+SSO_EXPIRED = "Error when retrieving token from sso: Token has expired and refresh failed"
+
+
+def use_credential_program(lab, cluster, server=None):
+    """A script in the place of `aws eks get-token`. It prints the file that is returned, and fails without it."""
+    program, reply = lab.root / "aws", lab.root / "reply"
+    program.write_text(
+        f'#!/bin/sh\necho "$KUBERNETES_EXEC_INFO" >>{lab.root}/calls\n'
+        f'cat {reply} 2>/dev/null || {{ echo "{SSO_EXPIRED}" >&2; exit 255; }}\n'
+    )
+    program.chmod(0o755)
+    user = {"apiVersion": EXEC_VERSION, "command": "./aws", "args": ["eks", "get-token"], "provideClusterInfo": True}
+    user["env"] = [{"name": "AWS_PROFILE", "value": "lab"}]
+    use_kubeconfig(lab, cluster, server, user={"exec": user})
+    return reply
+
+
+def credential(**status):
+    return json.dumps({"apiVersion": EXEC_VERSION, "kind": "ExecCredential", "status": status})
+
+
+@pytest.mark.parametrize("expiry", [{}, {"expirationTimestamp": "2020-01-01T00:00:00Z"}])
+def test_a_login_that_expires_is_waited_for_with_the_command_that_renews_it(lab, cluster, relay, expiry, caplog):
+    reply = use_credential_program(lab, cluster, relay.url)
+    reply.write_text(credential(token=cluster.token, **expiry))
+    with contextlib.closing(lab.load_machine()) as machine:
+        assert machine.list_jobs() == []
+        reply.unlink()
+        relay.expired.add(cluster.token)
+        for _ in range(3):
+            with pytest.raises(TryLaterError, match="`aws sso login --profile lab`") as caught:
+                machine.list_jobs()
+        assert SSO_EXPIRED in str(caught.value)
+        reply.write_text(credential(token=cluster.account(documented_roles("kubernetes"))))
+        assert machine.list_jobs() == []
+    assert not [each for each in caplog.records if each.levelno >= logging.ERROR]
+
+
+@pytest.mark.parametrize(("printed", "words"), [(None, SSO_EXPIRED), ("hidden-token", "no credential")])
+def test_a_credential_program_that_fails_from_the_start_stops_the_run_with_its_words(lab, cluster, printed, words):
+    reply = use_credential_program(lab, cluster)
+    if printed:
+        reply.write_text(printed)
+    with pytest.raises(RemoteError, match=f"{words}.*aws sso login") as caught:
+        lab.run(lab.tasks(1), machine={"outage_timeout": 5})
+    assert "gave up" not in str(caught.value) and "hidden-token" not in str(caught.value)
+
+
+def test_a_credential_program_runs_once_for_each_token_and_is_told_the_cluster(lab, cluster):
+    reply = use_credential_program(lab, cluster)
+    reply.write_text(credential(token=cluster.token, expirationTimestamp="2999-01-01T00:00:00.123456789Z"))
+    lab.run(lab.tasks(1))
+    (call,) = (lab.root / "calls").read_text().splitlines()
+    assert json.loads(call)["spec"]["cluster"]["server"] == cluster.server
+    assert cluster.token not in (lab.root / "kubeconfig").read_text() + lab.record.path.read_text()
+
+
+def test_a_certificate_from_a_credential_program_reaches_the_client(lab, cluster):
+    pair = [Path(cluster.authority).read_text(), Path(cluster.authority).with_suffix(".key").read_text()]
+    use_credential_program(lab, cluster).write_text(credential(clientCertificateData=pair[0], clientKeyData=pair[1]))
+    with contextlib.closing(lab.load_machine()) as machine:
+        with pytest.raises(RemoteError, match="anonymous"):  # This server takes no certificates.
+            machine.list_jobs()
+        settings = machine.api._client.configuration
+        assert [Path(each).read_text() for each in (settings.cert_file, settings.key_file)] == pair
+
+
+def test_a_logout_that_leaves_no_credentials_is_waited_for(lab, cluster, relay):
+    with contextlib.closing(lab.load_machine()) as machine:
+        assert machine.list_jobs() == []
+        relay.expired.add(cluster.token)
+        use_kubeconfig(lab, cluster, relay.url, user={"token": ""})
+        for _ in range(3):
+            with pytest.raises(TryLaterError, match="renew them"):
+                machine.list_jobs()
 
 
 def test_a_run_gets_through_a_noisy_server_with_nothing_run_twice(lab, cluster, relay):

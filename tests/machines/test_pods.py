@@ -57,6 +57,7 @@ def test_a_bad_option_is_named_before_anything_is_sent(batch_type, options, word
         ("Arena", {"job_type": "rayjob"}, {}, "must be one of"),
         ("Arena", {"extra_args": ["--name=mine"]}, {}, "cannot hold --name"),
         ("Arena", {"extra_args": ["--env", "A=1"]}, {}, "--flag=value"),
+        ("Arena", {"extra_args": ["--ttl-after-finished=9m59s"]}, {}, "at least 10m"),
         ("Arena", {"tensorboard_logdir": "/a: b"}, {}, "absolute path"),
     ],
 )

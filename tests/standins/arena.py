@@ -130,7 +130,7 @@ class Command:
 
     def state_of(self, job):
         state = load(f"{self.root}/{job['name']}-{job['kind']}/state")
-        return state or {"status": "PENDING", "pods": {}, "earlier_ends": {}}
+        return state or {"status": "PENDING", "pods": {}, "earlier_ends": {}, "messages": {}}
 
     def remove(self, name, kind):
         with contextlib.suppress(FileNotFoundError):
@@ -351,12 +351,13 @@ class Kubectl(Command):
         for job in [job for kind in TRAINERS for job in self.stored_jobs(kind)]:
             labels = job["pod"]["metadata"]["labels"]
             if pairs(self.options.selector.split(",")).items() <= labels.items():
-                for pod, ends in self.state_of(job)["earlier_ends"].items():
+                state = self.state_of(job)
+                for pod, ends in state["earlier_ends"].items():
                     last = {"terminated": ends[-1]} if ends else {}
-                    status = {"name": "pytorch", "restartCount": len(ends), "lastState": last}
-                    items.append(
-                        {"metadata": {"name": pod, "labels": labels}, "status": {"containerStatuses": [status]}}
-                    )
+                    status = {"containerStatuses": [{"name": "pytorch", "restartCount": len(ends), "lastState": last}]}
+                    if pod in state["messages"]:
+                        status.update(phase="Failed", reason="Evicted", message=state["messages"][pod])
+                    items.append({"metadata": {"name": pod, "labels": labels}, "status": status})
         print(json.dumps({"apiVersion": "v1", "items": items, "kind": "List"}, indent=4))
 
     def logs(self):

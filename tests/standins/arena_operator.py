@@ -1,7 +1,7 @@
 """The training operators and the kubelet behind the stand-in `arena`. Each pod is a local process.
 
 A file named `oom-POD` beside the kubeconfig gets that pod's container killed for its memory, and `evict-POD` has
-the pod evicted.
+the pod evicted, with the file's text as the kubelet's message.
 """
 
 import contextlib
@@ -65,7 +65,7 @@ class Operator:
         self.folder, self.job, self.config, self.home = folder, job, config, os.path.dirname(config)
         self.words = dict.fromkeys(job["pods"], "Pending")
         self.earlier_ends = {pod: [] for pod in job["pods"]}  # Of the containers that have been replaced.
-        self.evicted_at = {}
+        self.evicted_at, self.messages = {}, {}
         self.running, self.restart_at, self.end, self.stopped = {}, {}, None, None
 
     def run(self):
@@ -79,7 +79,8 @@ class Operator:
                 self._start(cluster)
             self._reap()
             status = "QUEUING" if cluster.get("queuing") else self._status()
-            state = json.dumps({"status": status, "pods": self.words, "earlier_ends": self.earlier_ends})
+            of_pods = {"pods": self.words, "earlier_ends": self.earlier_ends, "messages": self.messages}
+            state = json.dumps({"status": status, **of_pods})
             if state != published:
                 with contextlib.suppress(FileNotFoundError):
                     save(f"{self.folder}/state", json.loads(published := state))
@@ -153,7 +154,8 @@ class Operator:
                 continue
             reason = "OOMKilled" if out_of_memory else "Error" if code else "Completed"
             if pod in self.evicted_at:
-                self.words[pod] = "Evicted"
+                with open(f"{self.home}/evict-{pod}") as file:
+                    self.words[pod], self.messages[pod] = "Evicted", file.read()
             elif code and self.job["kind"] == "pytorchjob" and "-worker-" in pod:  # restartPolicy: OnFailure
                 self.restart_at[pod] = time.monotonic() + BACK_OFF * len(self.earlier_ends[pod])
                 self.words[pod] = "CrashLoopBackOff" if self.earlier_ends[pod] else "Running"

@@ -55,9 +55,9 @@ class Handler(BaseHTTPRequestHandler):
         elif isinstance(fault, int):
             status, content = fault, b"<html>"  # A proxy's.
         else:
-            token = self.headers["Authorization"].split()[1]
-            token = "expired" if token in relay.expired else token
-            headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+            headers = {"Content-Type": "application/json"}
+            if token := self.headers.get("Authorization", "").removeprefix("Bearer "):  # Or else it is anonymous.
+                headers["Authorization"] = f"Bearer {'expired' if token in relay.expired else token}"
             address = f"{relay.cluster.server}{url.path}?{urlencode(query)}"
             how = {"verify": relay.cluster.authority, "timeout": 60}
             reply = requests.request(self.command, address, data=body, headers=headers, **how)

@@ -19,6 +19,12 @@ from tests.standins import pod_process
 from tests.support.waiting import until
 
 IMAGE = "example.test/science:1"
+# The kubelet's words for a pod that has outgrown a limit of its own.
+OVER_ITS_LIMIT = (
+    "Pod ephemeral local storage usage exceeds the total limit of containers 1Gi. ",
+    'Container task exceeded its local ephemeral storage limit "1Gi". ',
+    'Usage of EmptyDir volume "scratch" exceeds the limit "1Gi". ',
+)
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
 MERGE = {"Content-Type": "application/strategic-merge-patch+json"}
 

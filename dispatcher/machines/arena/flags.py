@@ -7,12 +7,14 @@ import os
 import re
 from collections.abc import Sequence
 
+from dispatcher.config import units
 from dispatcher.model import Launch
 
 # These would rename or repeat the job, or add pods that run the script without being counted.
 RESERVED = r"--(name|namespace|config|image|workers|gpus|retry|clean-task-policy|success-policy|ps|chief|evaluator)"
 CHART_LABELS = ("app", "chart", "release", "heritage", "createdBy")  # Arena finds a job's pods by these.
 HOLD = 600  # Seconds for which a restarted worker stays idle, so that the end of its first run can be read.
+KEPT_FOR = 600  # Seconds for which an ended job stays at least, so that one which is gone sooner was deleted.
 
 
 def submit_words(launch: Launch, bootstrap: str, replicated: bool) -> list[str]:
@@ -79,6 +81,11 @@ def check_folder(path: str) -> None:
 def check_extra_args(words: Sequence[str]) -> None:
     if taken := [flag for word in words if re.fullmatch(RESERVED, flag := word.partition("=")[0])]:
         raise ValueError(f"cannot hold {', '.join(taken)}")
+    for flag, _, value in (word.partition("=") for word in words):
+        if flag == "--ttl-after-finished" and 0 < units.seconds(value) < KEPT_FOR:
+            raise ValueError(
+                f"{flag} must be at least {KEPT_FOR // 60}m, or a job that ends looks like one you deleted"
+            )
     # Arena would take a stray word for the start of the command.
     if stray := [word for word in words if not re.match(r"--[a-zA-Z]", word)]:
         raise ValueError(f"each must be one word of the form --flag or --flag=value, got {stray[0]!r}")

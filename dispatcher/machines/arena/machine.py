@@ -162,8 +162,10 @@ class Arena(Machine):
                 # `list` answers most faults with a short list, so it proves nothing about a job that it lacks.
                 if job.scope == scope and (described := listed.get(job.launch) or self._get(scope, job.launch)):
                     found[job.name] = described
-            restarts = self._restarts(found.values())
-            result.update({name: states.observe(each, restarts) for name, each in found.items()})
+            reasons = self._hidden_reasons(found.values())
+            result.update(
+                {name: states.observe(each, reasons)._replace(kept_for=flags.KEPT_FOR) for name, each in found.items()}
+            )
         if len(result) < len(jobs):
             self._require_same_cluster()
         return result
@@ -196,12 +198,12 @@ class Arena(Machine):
         described, tail = self._get(job.scope, job.launch), f"--tail={pod_logs.TAIL_LINES}"
         if described is None:
             return b""
-        restarts = self._restarts([described])
-        failed = [pod for pod, word in states.instances(described, restarts).items() if pods.cause_of(word)]
+        reasons = self._hidden_reasons([described])
+        failed = [pod for pod, word in states.instances(described, reasons).items() if pods.cause_of(word)]
         if not failed:
             return self._log(job, tail)
-        if restarted := [pod for pod in failed if pod in restarts]:
-            reply = self._programs.kubectl(described["namespace"], ["logs", restarted[0], "--previous", tail])
+        if hidden := [pod for pod in failed if pod in reasons]:
+            reply = self._programs.kubectl(described["namespace"], ["logs", hidden[0], "--previous", tail])
             if not reply.status:
                 return reply.out
         return self._log(job, tail, f"--instance={failed[0]}")
@@ -219,14 +221,14 @@ class Arena(Machine):
         replies.require_operator(kind, reply.err)
         return None
 
-    def _restarts(self, described: Iterable[Json]) -> dict[str, str]:
-        """Of jobs in one namespace. If kubectl cannot tell, a failed worker shows later, in a crash loop."""
-        doubtful = [job for job in described if states.may_hide_a_failure(job)]
+    def _hidden_reasons(self, described: Iterable[Json]) -> dict[str, str]:
+        """Of jobs in one scope. If kubectl cannot tell, a failed worker shows later, in a crash loop."""
+        doubtful = [job for job in described if states.may_hide_a_reason(job)]
         if not doubtful:
             return {}
-        words = ["get", "pods", "--selector=app=pytorchjob", "--output=json"]
+        words = ["get", "pods", f"--selector=app={doubtful[0]['trainer']}", "--output=json"]
         reply = self._programs.kubectl(doubtful[0]["namespace"], words)
-        return {} if reply.status else states.restarts_in(replies.objects_in(reply, "{", ("items",))[0]["items"])
+        return {} if reply.status else states.reasons_in(replies.objects_in(reply, "{", ("items",))[0]["items"])
 
     def _delete(self, scope: str, name: str) -> None:
         """If `delete` cannot remove the job, it still succeeds and drops its record, and then knows no such job."""

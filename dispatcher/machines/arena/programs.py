@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from dispatcher.contexts.base import Context, Reply, ShellContext
 from dispatcher.contexts.bash import run_bash
-from dispatcher.errors import UnknownOutcomeError
-from dispatcher.machines import pods
+from dispatcher.errors import RemoteError, UnknownOutcomeError
 from dispatcher.machines.arena import replies
 from dispatcher.script.words import expanding, quote
 
@@ -24,10 +23,8 @@ class Programs:
         reply = self._run(self._commands[role] or "arena", "--config", namespace, words)
         if not reply.status:
             self._has_been_let_in = True
-        elif self._has_been_let_in:
-            message = replies.failure(words[0], reply)
-            if re.search(replies.UNAUTHORIZED, message):
-                raise UnknownOutcomeError(f"{message}; {pods.EXPIRED}")
+        elif message := replies.of_credentials(words[0], reply):
+            raise (UnknownOutcomeError if self._has_been_let_in else RemoteError)(message)
         return reply
 
     def kubectl(self, namespace: str, words: Sequence[str], stdin: str = "") -> Reply:

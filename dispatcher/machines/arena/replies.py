@@ -8,10 +8,11 @@ from typing import Any
 
 from dispatcher.contexts.base import Reply
 from dispatcher.errors import QueueFullError, RemoteError, TryLaterError, UnknownOutcomeError
+from dispatcher.machines import pods
 
 Json = dict[str, Any]
 
-UNAUTHORIZED = r"Unauthorized|must be logged in|provide credentials"
+UNAUTHORIZED = rf"Unauthorized|must be logged in|provide credentials|getting credentials|{pods.ANONYMOUS}"
 PERMANENT = rf"forbidden|no privileges|{UNAUTHORIZED}|x509|(no|invalid) configuration|unknown flag|stat .*no such file"
 PASSING = (
     r"connection (refused|reset|lost)|was refused|Unable to connect|timed out|[ .]timeout\b|deadline exceeded|\bEOF\b"
@@ -28,6 +29,15 @@ def failure(verb: str, reply: Reply) -> str:
         lines = [*reply.text.strip().splitlines(), *reply.err.strip().splitlines()]
     words = "\n".join(line for line in lines if not re.search(r"level=debug|^\S*DEBU", line))
     return f"arena {verb} failed: {words[-1500:] or f'exit status {reply.status} and no message'}"
+
+
+def of_credentials(verb: str, reply: Reply) -> str:
+    """What to say if a command failed for want of credentials, which `get` admits only in its debug log."""
+    message = failure(verb, reply)
+    if not re.search(UNAUTHORIZED, message):
+        message = next((line for line in reply.err.splitlines() if re.search(UNAUTHORIZED, line)), "")
+    program = re.search(r"exec: executable (\S+)", message)
+    return message and f"{message}; {pods.renewal(program[1] if program else '')}"
 
 
 def refusal(reply: Reply) -> RemoteError:

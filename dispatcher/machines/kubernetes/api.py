@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +15,8 @@ import yaml
 
 from dispatcher.config import plugins
 from dispatcher.errors import ConfigError, QueueFullError, RemoteError, TryLaterError, UnknownOutcomeError
-from dispatcher.machines.pods import EXPIRED
+from dispatcher.machines import pods
+from dispatcher.machines.kubernetes.credentials import NoCredentialsError, Program
 
 Json = dict[str, Any]
 
@@ -39,8 +42,10 @@ class Api:
     def __init__(self, kubeconfig: str | None, context: str | None) -> None:
         self._sdk = plugins.require("kubernetes", "k8s")
         self._source = (kubeconfig, context)
-        self._has_been_let_in = self._has_old_credentials = False
-        settings, place = self._settings()
+        self._has_been_let_in = False
+        self._good_until = math.inf
+        self._renewal = pods.renewal()
+        settings, place = self._settings(may_log_in=False)
         self.cluster, self.default_namespace = place
         self._server = settings.host
         self._client = self._sdk.client.ApiClient(settings)
@@ -48,30 +53,35 @@ class Api:
         self._core = self._sdk.client.CoreV1Api(self._client)
         self._access = self._sdk.client.AuthorizationV1Api(self._client)
 
-    def _settings(self) -> tuple[Any, _Place]:
+    def _settings(self, may_log_in: bool) -> tuple[Any, _Place]:
         """The client's settings, and where they lead."""
         settings = self._sdk.client.Configuration()
         settings.host = ""  # Not the client's default, localhost, if the kubeconfig names no server.
-        place = self._load(settings, *self._source)
+        place = self._load(settings, may_log_in, *self._source)
         if not settings.host:
             raise ConfigError("the kubeconfig's cluster has no server")
         settings.retries = False
         return settings, place
 
     def _renew_credentials(self) -> None:
+        self._good_until = math.inf
         try:
-            settings, _ = self._settings()
-        except ConfigError as error:  # Somebody may be writing the file.
-            raise TryLaterError(f"{error}; {EXPIRED}") from None
+            settings, _ = self._settings(may_log_in=True)
+        except (NoCredentialsError, ConfigError) as error:  # Somebody may be writing the file.
+            raise self._not_let_in(str(error)) from None
         if settings.host != self._server:
-            raise TryLaterError(f"the kubeconfig's context no longer leads to {self._server}; {EXPIRED}")
+            raise self._not_let_in(f"the kubeconfig's context no longer leads to {self._server}")
         self._client.close()
         self._client = self._sdk.client.ApiClient(settings)
         for group in (self._batch, self._core, self._access):
             group.api_client = self._client
-        self._has_old_credentials = False
 
-    def _load(self, settings: Any, kubeconfig: str | None, context: str | None) -> _Place:
+    def _not_let_in(self, words: str) -> RemoteError:
+        """Credentials that have worked have expired, and are waited for. Others are wrong."""
+        self._good_until = 0
+        return (TryLaterError if self._has_been_let_in else RemoteError)(f"{words}; {self._renewal}")
+
+    def _load(self, settings: Any, may_log_in: bool, kubeconfig: str | None, context: str | None) -> _Place:
         config = self._sdk.config
         named = os.path.expandvars(kubeconfig or "") or os.environ.get("KUBECONFIG")
         file = os.path.expanduser(named or "~/.kube/config")
@@ -86,14 +96,28 @@ class Api:
             if merged.config is None:
                 raise config.ConfigException("there is no such file")
             chosen = loader(merged.config, context, config_base_path=None, config_persister=merged.save_changes)
-            chosen.load_and_set(settings)
             current = chosen.current_context["context"]
+            self._replace_program(merged.config, current, may_log_in)
+            chosen.set_active_context(context)
+            chosen.load_and_set(settings)
             return _Place(str(current["cluster"]), str(current.get("namespace") or "default"))
         except (config.ConfigException, OSError) as error:
             why = str(error)
         except (yaml.YAMLError, AttributeError, LookupError, TypeError, ValueError):
             why = "it is not a kubeconfig"  # The parser's words would quote the file, and so its tokens.
         raise ConfigError(f"cannot use {file}: {why}; set remote_profile.kubeconfig and kube_context")
+
+    def _replace_program(self, config: Any, context: Json, may_log_in: bool) -> None:
+        """Give the client a credential program's answer in its place. Nothing runs before the first request."""
+        entry = config["users"].get_with_name(context.get("user"), safe=True)
+        user = dict(entry.value.get("user") or {}) if entry else {}
+        if not user.get("exec") or user.keys() & {"token", "tokenFile", "auth-provider"}:
+            return
+        cluster = config["clusters"].get_with_name(context["cluster"])["cluster"].value
+        program = Program(user.pop("exec"), cluster, os.path.dirname(os.path.abspath(entry.path)))
+        self._renewal = program.renewal
+        given, self._good_until = program.run() if may_log_in else ({}, 0)
+        entry.value = {**entry.value, "user": {**user, **given}}  # A copy, as the client may save the original.
 
     def allows(self, review: Json) -> bool:
         reply = self._call("ask for your permissions", self._access.create_self_subject_access_review, review)
@@ -150,16 +174,16 @@ class Api:
     def _call(self, what: str, method: Any, *arguments: object, **options: object) -> bytes:
         faults = plugins.require("urllib3.exceptions", "k8s")
         failed = f"cannot {what} at {self._server}"
-        if self._has_old_credentials:
+        if time.time() >= self._good_until:
             self._renew_credentials()
         try:
             # Raw: building the client's models takes longer than the request.
             reply = bytes(method(*arguments, **options, _preload_content=False, _request_timeout=TIMEOUT).data)
         except self._sdk.client.ApiException as error:
-            if error.status == 401 and self._has_been_let_in:
-                self._has_old_credentials = True
-                raise TryLaterError(f"{failed}: {EXPIRED}") from None
-            raise _classed(failed, error.status or 0, error.body, error.reason or "") from None
+            refusal = _classed(failed, error.status or 0, error.body, error.reason or "")
+            if error.status == 401 or (error.status == 403 and pods.ANONYMOUS in str(refusal)):
+                raise self._not_let_in(str(refusal)) from None
+            raise refusal from None
         except faults.ConnectTimeoutError as error:  # Also a refused connection, and an unknown name.
             raise TryLaterError(f"{failed}: {error}") from None
         except (faults.HTTPError, OSError) as error:
@@ -176,8 +200,6 @@ def _classed(failed: str, status: int, body: str | bytes | None, words: str) -> 
         details = json.loads(body or "")
         words, reason = details["message"], details.get("reason")
     message = f"{failed}: {words}"
-    if status == 401:
-        return RefusedError(f"{message}; check the credentials in the kubeconfig", status)
     if status == 403 and "exceeded quota" in words:
         ended = "; ended Jobs count too, for as long as kwargs.keep_finished says" if "count/jobs" in words else ""
         return QueueFullError(message + ended)

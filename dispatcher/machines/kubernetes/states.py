@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from dispatcher.machines.kubernetes.api import Json
 from dispatcher.machines.kubernetes.manifest import CONTAINER
-from dispatcher.machines.pods import NEVER_STARTS, cause_of
+from dispatcher.machines.pods import MORE_SCRATCH, NEVER_STARTS, OVER_SCRATCH_LIMIT, cause_of, has_outgrown_its_scratch
 from dispatcher.model import Cause, Observation, Presence
 
 JOB_LABEL = "batch.kubernetes.io/job-name"
@@ -102,7 +102,9 @@ def _ended(job_id: str, pod: Json) -> Observation:
     if status["phase"] == "Succeeded":
         return Observation(job_id, Presence.ENDED, "Completed", None, 0)
     cause: Cause | None
-    if cause := cause_of(status.get("reason", "")):
+    if has_outgrown_its_scratch(status):
+        words, cause = f"{_words(status)} {MORE_SCRATCH} in kwargs.pod_spec", cause_of(OVER_SCRATCH_LIMIT)
+    elif cause := cause_of(status.get("reason", "")):
         words = _words(status)
     elif disruption := _condition(pod, "DisruptionTarget"):
         words = _words(disruption)
