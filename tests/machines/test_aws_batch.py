@@ -300,13 +300,22 @@ def test_check_names_a_missing_permission_on_the_bucket(aws, request_like, actio
         ({"statusReason": "Your Spot Task was interrupted."}, Cause.PREEMPTED),
         ({"statusReason": "Job attempt duration exceeded timeout", "isTerminated": True}, Cause.TIME_LIMIT),
         ({"container": {"reason": "OutOfMemoryError: Container killed due to memory usage"}}, Cause.OUT_OF_MEMORY),
+        ({"container": {"reason": "OutOfMemoryError: container killed due to memory usage"}}, Cause.OUT_OF_MEMORY),
+        ({"statusReason": "AlgorithmError: torch.OutOfMemoryError: CUDA out of memory"}, Cause.EXIT),
         ({"container": {"reason": "CannotPullContainerError: not found"}}, Cause.SETUP),
+        ({"container": {"reason": "CannotPullContainerError: toomanyrequests: Rate exceeded"}}, Cause.NO_ROOM),
         ({"statusReason": "AlgorithmError: no module named preempt"}, Cause.EXIT),
         ({"statusReason": "by hand", "isCancelled": True}, Cause.CANCELLED),
     ],
 )
 def test_the_reason_for_a_failure_gives_its_cause(job, cause):
     assert base.observe("1", {"status": "FAILED", **job}).cause is cause
+
+
+def test_a_registrys_limit_on_pulls_is_waited_out_and_spends_no_retry(disk):
+    disk.batch.refused_pulls = 2
+    disk.run(disk.tasks(2), machine={"retry_count": 0, "filesystem_grace": 0})
+    assert disk.ran() == {"t0": 1, "t1": 1}
 
 
 def test_an_unfamiliar_state_is_alive_and_a_lack_of_capacity_is_no_verdict():

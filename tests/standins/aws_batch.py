@@ -37,6 +37,11 @@ MOST_VCPUS = 64
 ELSEWHERE = ("ml.p2.xlarge",)  # Instance types that only other regions have.
 TRAINING_LOGS = "/aws/sagemaker/TrainingJobs"
 FROM_SAGEMAKER = "Received status from SageMaker: "
+PULL_LIMIT = (
+    "CannotPullContainerError: ref pull has been retried 5 time(s): failed to copy: httpReadSeeker: failed open: "
+    "unexpected status code: 429 Too Many Requests - Server message: toomanyrequests: You have reached your pull "
+    "rate limit."
+)
 
 
 class Refusal(Exception):
@@ -117,6 +122,7 @@ class Batch:
         self.denied = set()  # IAM actions.
         self.log_reads_a_second = None
         self.instance_quota = None  # Of SageMaker.
+        self.refused_pulls = 0  # How many more jobs meet the registry's limit.
         self._random = random.Random(0)
         self.page = 1000
         self.log_epoch = 0  # Raising it expires every token.
@@ -234,6 +240,8 @@ class Batch:
                 each.state, each.reason = "FAILED", "Container Overrides length must be at most 8192"
             elif job.reason:
                 each.state = "RUNNABLE"
+            elif self.refused_pulls:
+                each.state, each.reason, self.refused_pulls = "FAILED", PULL_LIMIT, self.refused_pulls - 1
             else:
                 self._start(each)
         return {"jobId": job.id, "jobName": job.name}

@@ -40,7 +40,8 @@ _CAUSES = {
     r"^(?!.*AlgorithmError).*ResourceLimitExceeded": Cause.NO_ROOM,
     r"^Host EC2|Spot Task was interrupted|^(?!.*AlgorithmError).*(?i:preempt)": Cause.PREEMPTED,
     r"duration exceeded timeout|MaxRuntimeExceeded": Cause.TIME_LIMIT,
-    r"OutOfMemoryError: Container killed|OOMKilled|instance type with more memory": Cause.OUT_OF_MEMORY,
+    r"OutOfMemoryError: [Cc]ontainer killed|OOMKilled|instance type with more memory": Cause.OUT_OF_MEMORY,
+    r"CannotPullContainerError.*(?i:too ?many ?requests|pull rate limit)": Cause.NO_ROOM,
     r"Cannot\w+ContainerError|ResourceInitializationError|Container Overrides length": Cause.SETUP,
 }
 
