@@ -10,6 +10,7 @@ _dp_inputs=$_dp_run/inputs _dp_unpack_options=() _dp_slot='' _dp_is_still_whole=
 # A job's disk has only what the store had for its task. store_pool.sh sees to a task that comes to one job twice.
 _dp_begin_attempt() { :; }
 
+# _dp_store get KEY FILE, or put|create|hint FILE KEY.
 # With the job's own programs and credentials, whatever the user's set-up did, and with patience.
 _dp_store() (
     { set +aefuxC +o pipefail; } 2>/dev/null  # A trace would show the credentials.
@@ -19,7 +20,7 @@ _dp_store() (
     unset $(compgen -e -X '_dp_*') 2>/dev/null
     eval "$_dp_environment" 2>/dev/null
     # A job that is being stopped may outlive its run, and must leave nothing behind then.
-    if [[ $1 == put && -e $_dp_tmp/stop ]]; then
+    if [[ ($1 == put || $1 == hint) && -e $_dp_tmp/stop ]]; then
         store_get "$_dp_prefix/manifest.json" "$2.manifest" </dev/null
         (($? != 1)) || return 0
     fi
@@ -29,6 +30,8 @@ _dp_store() (
     for pause in "${pauses[@]}" 0; do
         case $1 in
             get) store_get "$_dp_prefix/$2" "$3" ;;
+            # Not worth a wait: many jobs write one hint, and Cloud Storage takes one write a second to a name.
+            hint) store_put "$2" "$_dp_prefix/$3" 2>/dev/null; return ;;
             *) "store_$1" "$2" "$_dp_prefix/$3" ;;
         esac </dev/null
         status=$?

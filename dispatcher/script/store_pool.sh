@@ -2,7 +2,7 @@
 # The hooks of pool.sh for a job that shares no disk with the others: claims and hints are objects in the store.
 
 _dp_get() { _dp_got=''; _dp_store get "$1" "$_dp_run/got" && read -r _dp_got <"$_dp_run/got"; }
-_dp_put() { echo "$2" >|"$_dp_run/put" && _dp_store put "$_dp_run/put" "$1"; }
+_dp_put() { echo "$2" >|"$_dp_run/put" && _dp_store hint "$_dp_run/put" "$1"; }
 
 _dp_take_claim() {
     echo "$_dp_name" >|"$_dp_run/put" || return 2
