@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -114,6 +115,18 @@ def test_a_vm_can_be_in_a_private_network(machine, batch, options, project, netw
             "noExternalIpAddress": True,
         }
     ]
+
+
+@pytest.mark.parametrize("kind", ["c4-standard-4", "c4a-highmem-8", "n4d-standard-2", "e2-standard-4", "n2d-highcpu-4"])
+def test_a_vm_gets_a_boot_disk_that_its_machine_type_takes(machine, kind):
+    (seen,) = machine.query(submit(machine, machine_type=kind)).values()
+    assert (seen.presence, seen.reason) == (Presence.WAITING, "QUEUED")
+
+
+def test_the_boot_disks_type_can_be_chosen(machine, batch):
+    submit(machine, boot_disk="50G", boot_disk_type="pd-ssd")
+    (instance,) = only(batch).definition["allocationPolicy"]["instances"]
+    assert instance["policy"]["bootDisk"] == {"type": "pd-ssd", "sizeGb": "50"}
 
 
 def test_check_names_a_missing_permission(machine, batch):
@@ -247,6 +260,14 @@ def test_throttling_by_batch_and_by_the_bucket_is_waited_out(lab, cloud):
     lab.run(lab.tasks(2), machine={"retry_count": 0})
     assert lab.ran() == {"t0": 1, "t1": 1}
     assert cloud.batch.count(CREATE) == 2
+
+
+def test_a_pools_hint_that_the_bucket_throttles_is_not_sent_again(lab, cloud):
+    cloud.storage.fail(r"PUT \S+/pools/", 429, times=4)
+    lab.run(lab.tasks(1), {"pool": True}, {"retry_count": 0})
+    hints = [line for line in cloud.storage.requests if re.match(r"PUT \S+/pools/", line)]
+    assert lab.ran() == {"t0": 1} and len(hints) == len(set(hints)) > 0
+    assert cloud.batch.entries == []
 
 
 def test_a_refused_job_stops_the_run_with_batchs_words(lab, batch):

@@ -25,6 +25,8 @@ JOB_STATES = {state.name: state.value for state in batch_v1.JobStatus.State}
 TASK_STATES = {state.name: state.value for state in batch_v1.TaskStatus.State}
 PREEMPTED, TIME_LIMIT = 50001, 50005
 CLOUD_LOGGING = 1
+HYPERDISK_ONLY = ("c4", "c4a", "c4d", "n4", "n4a", "n4d", "m4", "x4", "a4", "g4", "h4d")
+WITHOUT_HYPERDISK = ("e2", "n1", "n2", "n2d", "t2a", "t2d", "c2", "a2", "g2")
 _ROUTE = re.compile(r"/v1/(projects/[^/]+/locations/[^/]+)/jobs(?:/([^/:]+)(:cancel|/taskGroups/group0/tasks)?)?")
 
 
@@ -197,6 +199,8 @@ class Batch(Service):
         tasks = [Task(index) for index in range(_check(definition))]
         job = self.jobs[name] = Job(f"{parent}/jobs/{name}", definition, request_id, tasks, self.late)
         self.late = 0
+        if words := _why_no_vm_boots(definition):
+            job.failed, job.words = True, words
         shown = job.shown()
         self._schedule()
         return shown
@@ -304,6 +308,16 @@ def _matches(entry, key, operator, value):
 def _require(condition, message):
     if not condition:
         raise Refusal(400, message)
+
+
+def _why_no_vm_boots(job):
+    """The default is the one that the description of `Disk.type` gives, whatever the machine."""
+    for instance in job.get("allocationPolicy", {}).get("instances", []):
+        policy = instance.get("policy", {})
+        machine, disk = policy.get("machineType", ""), policy.get("bootDisk", {}).get("type", "pd-balanced")
+        if machine.partition("-")[0] in (HYPERDISK_ONLY if disk.startswith("pd-") else WITHOUT_HYPERDISK):
+            return f"{disk} disk type cannot be used by {machine} machine type."
+    return ""
 
 
 def _check(job):

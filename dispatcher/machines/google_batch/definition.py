@@ -16,7 +16,9 @@ from dispatcher.model import Launch
 if TYPE_CHECKING:
     from dispatcher.resources import Resources
 
-_SET_BY_A_TEMPLATE = ("machine_type", "gpu_type", "spot", "boot_disk")
+_SET_BY_A_TEMPLATE = ("machine_type", "gpu_type", "spot", "boot_disk", "boot_disk_type")
+# From their fourth generation on, machines refuse the persistent disk that Batch boots from by default.
+_NEEDS_HYPERDISK = re.compile(r"[a-z][4-9][a-z]*-|a3-ultragpu-")
 
 
 def like(pattern: str, example: str) -> Callable[[str], None]:
@@ -38,6 +40,7 @@ def options() -> list[Argument]:
         Option("gpu_type", str, None, "GPUs to attach, `gpu_per_node` of them.", check=like(name, "nvidia-tesla-t4")),
         Option("spot", bool, False, "Use Spot VMs."),
         Option("boot_disk", str, None, "Size of the disk that tasks work on: `100G`.", check=units.mebibytes),
+        Option("boot_disk_type", str, None, "Its type; by default one that fits the VM.", check=like(name, "pd-ssd")),
         Option("service_account", str, None, "The account that jobs run as.", check=like(r"[^@\s]+@[^@\s]+", account)),
         Option("network", str, None, "The VM's network: a name in the project, or a path.", check=like(path, "my-vpc")),
         Option("subnet", str, None, "Its subnet: a name in the region, or a path.", check=like(path, "my-subnet")),
@@ -120,6 +123,15 @@ def _instance(resources: Resources) -> dict[str, Any]:
     }
     if given["gpu_type"]:
         policy["accelerators"] = [{"type_": given["gpu_type"], "count": resources.gpu_per_node}]
-    if given["boot_disk"]:
-        policy["boot_disk"] = {"size_gb": -(-units.mebibytes(given["boot_disk"]) // 1024)}
+    if disk := _boot_disk(given):
+        policy["boot_disk"] = disk
     return {"policy": policy, **drivers}
+
+
+def _boot_disk(given: dict[str, Any]) -> dict[str, Any]:
+    disk: dict[str, Any] = {}
+    if given["boot_disk"]:
+        disk["size_gb"] = -(-units.mebibytes(given["boot_disk"]) // 1024)
+    if given["boot_disk_type"] or _NEEDS_HYPERDISK.match(given["machine_type"] or ""):
+        disk["type_"] = given["boot_disk_type"] or "hyperdisk-balanced"
+    return disk
