@@ -6,26 +6,26 @@ import contextlib
 import functools
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from dargs import Argument
 
 from dispatcher.config import plugins
 from dispatcher.config.checking import Option, one_line
-from dispatcher.contexts.retrying import persist
 from dispatcher.errors import DispatcherError, RemoteError, TryLaterError, UnknownOutcomeError
 
 CONNECT_TIMEOUT = 20
 READ_TIMEOUT = 60
+ATTEMPTS = 5  # Of the SDK at one request. A fault that outlasts them is the engine's to wait out.
 _SERVICES = {"batch": "AWS Batch", "logs": "CloudWatch Logs", "s3": "S3"}
 _PASSING = re.compile(r"Throttl|TooManyRequests|SlowDown|RequestTimeout|ConditionalRequestConflict|OperationAborted")
 _S3_ACTIONS = {
-    "list_objects_v2": "ListBucket",
-    "delete_objects": "DeleteObject",
-    "head_object": "GetObject",
-    **dict.fromkeys(("create_multipart_upload", "upload_part", "complete_multipart_upload"), "PutObject"),
-    **dict.fromkeys(("copy_object", "upload_part_copy"), "PutObject"),  # The source has been read before.
+    "ListObjectsV2": "ListBucket",
+    "DeleteObjects": "DeleteObject",
+    "HeadObject": "GetObject",
+    **dict.fromkeys(("CreateMultipartUpload", "UploadPart", "CompleteMultipartUpload"), "PutObject"),
+    **dict.fromkeys(("CopyObject", "UploadPartCopy"), "PutObject"),  # The source has been read before.
 }
 _creating = threading.RLock()  # Sessions are not thread-safe, though their clients are.
 
@@ -75,33 +75,37 @@ def _loader() -> Any:
 class Connection:
     """Clients that are made when first needed, and that raise this package's errors only."""
 
-    def __init__(self, profile: Mapping[str, Any]) -> None:
-        self._profile = profile
+    def __init__(self, profile: Mapping[str, Any], amend_for_s3: Callable[..., None] | None = None) -> None:
+        """`amend_for_s3` gets the `params` and the `model` of each request to S3, the transfer manager's too."""
+        self._profile, self._amend_for_s3 = profile, amend_for_s3
         self._session: Any = None
-        self._clients: dict[str, Any] = {}
+        self._clients: dict[tuple[str, int], Any] = {}
 
     def call(self, service: str, operation: str, **arguments: Any) -> Any:
-        """One request, sent once."""
+        """A request that is safe to repeat."""
+        with self._client(service, operation, ATTEMPTS) as client:
+            return getattr(client, operation)(**arguments)
+
+    def submit(self, operation: str, **arguments: Any) -> Any:
+        """Sent once: after a lost reply, the SDK's repeat would make a second job."""
+        with self._client("batch", operation, attempts=1) as client:
+            return getattr(client, operation)(**arguments)
+
+    @contextlib.contextmanager
+    def _client(self, service: str, operation: str, attempts: int) -> Iterator[Any]:
         with self.errors(service, operation):
             with _creating:
-                if service not in self._clients:
-                    self._clients[service] = self._client(service)
-                client = self._clients[service]
-            if not hasattr(client, operation):
-                raise RemoteError(f"this boto3 is too old for {operation}: pip install --upgrade boto3")
-            return getattr(client, operation)(**arguments)
+                if (service, attempts) not in self._clients:
+                    self._clients[service, attempts] = self._new_client(service, attempts)
+                client = self._clients[service, attempts]
+            yield client
 
     def batch_pages(self, operation: str, key: str, **arguments: Any) -> Iterator[dict[str, Any]]:
         """The entries of an AWS Batch listing, through all its pages."""
-
-        def read_page() -> Any:
+        while True:
             page = self.call("batch", operation, **arguments)
             if key not in page:  # The SDK reads a garbled reply as an empty one, which would mean "no such job".
                 raise UnknownOutcomeError(f"AWS Batch ({operation}): the reply could not be read")
-            return page
-
-        while True:
-            page = persist(read_page)
             yield from page[key]
             if not page.get("nextToken"):
                 return
@@ -111,7 +115,7 @@ class Connection:
         """A service's URL and region, found without looking for credentials."""
         with self.errors(service, "finding its address"), _creating:
             unsigned = plugins.require("botocore", "aws").UNSIGNED
-            meta = self._client(service, signature_version=unsigned).meta
+            meta = self._new_client(service, signature_version=unsigned).meta
             return meta.endpoint_url, meta.region_name
 
     def shape(self, service: str, operation: str) -> Any:
@@ -125,7 +129,7 @@ class Connection:
             while self._clients:
                 self._clients.popitem()[1].close()
 
-    def _client(self, service: str, **more: Any) -> Any:
+    def _new_client(self, service: str, attempts: int = 1, **more: Any) -> Any:
         if self._session is None:
             core = plugins.require("botocore.session", "aws").get_session()
             core.register_component("data_loader", _loader())
@@ -135,7 +139,7 @@ class Connection:
         config = plugins.require("botocore.config", "aws").Config(
             connect_timeout=CONNECT_TIMEOUT,
             read_timeout=READ_TIMEOUT,
-            retries={"mode": "standard", "total_max_attempts": 1},
+            retries={"mode": "standard", "total_max_attempts": attempts},
             max_pool_connections=32,
             # The signature covers each body, which every S3-compatible store can check.
             request_checksum_calculation="when_required",
@@ -143,9 +147,12 @@ class Connection:
             **more,
         )
         url = self._profile["endpoint_url"]
-        return self._session.client(
+        client = self._session.client(
             service, endpoint_url=url.get(service) if isinstance(url, Mapping) else url, config=config
         )
+        if self._amend_for_s3:
+            client.meta.events.register("provide-client-params.s3", self._amend_for_s3)
+        return client
 
     @contextlib.contextmanager
     def errors(self, service: str, operation: str) -> Iterator[None]:
@@ -157,7 +164,7 @@ class Connection:
         try:
             yield
         except sdk.ClientError as error:
-            raise _refusal(what, error.response, _permission(service, operation)) from None
+            raise _refusal(what, error.response, _permission(service, error.operation_name)) from None
         except sdk.SSLError as error:
             kind = RemoteError if "CERTIFICATE_VERIFY_FAILED" in str(error) else UnknownOutcomeError
             raise kind(f"{what}: {error}") from None
@@ -179,7 +186,7 @@ class Connection:
 
 def _permission(service: str, operation: str) -> str:
     """The IAM action that an operation needs."""
-    return f"{service}:{_S3_ACTIONS.get(operation) or operation.title().replace('_', '')}"
+    return f"{service}:{_S3_ACTIONS.get(operation) or operation}"
 
 
 def _refusal(what: str, response: Mapping[str, Any], permission: str) -> RemoteError:

@@ -21,6 +21,10 @@ class ObjectStore(Context):
     def put_object(self, key: str, content: IO[bytes]) -> None:
         """Store a stream that cannot seek, in parts if it is large. If reading it raises, store nothing."""
 
+    def put_sized(self, key: str, content: IO[bytes], size: int) -> None:
+        """The same where the size is known, for a store that must choose the size of the parts beforehand."""
+        self.put_object(key, content)
+
     @abstractmethod
     def create_object(self, key: str, content: bytes) -> None:
         """Store it atomically unless the key exists, which is no error."""

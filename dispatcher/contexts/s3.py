@@ -8,15 +8,13 @@ import os
 import re
 import shlex
 import urllib.parse
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, ClassVar
 
 from dargs import Argument
 
+from dispatcher.config import plugins
 from dispatcher.contexts import aws
-from dispatcher.contexts.retrying import PAUSES, persist
 from dispatcher.contexts.store import StoreContext
 from dispatcher.contexts.transfer import BLOCK
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError
@@ -25,7 +23,8 @@ from dispatcher.script import library
 
 _PART = 8 << 20
 _PARTS_IN_FLIGHT = 3
-_COPIED_PART = 512 << 20  # One request copies at most 5 GB, and must answer in time.
+_MOST_PARTS = 10_000
+COPIED_PART = 512 << 20  # One request copies at most 5 GB, and must answer in time.
 _MOST_DELETES = 1000
 _SIGNING_PROGRAMS = ("sha256sum", "od", "tr")
 
@@ -44,7 +43,7 @@ class S3Context(StoreContext):
         if root is None or {".", ".."} & set(parts):
             raise ConfigError(f"remote_root: S3Context needs s3://bucket/prefix, got {self.remote_root!r}")
         self.bucket, self.prefix = root[1], "".join(f"{part}/" for part in parts)
-        self._aws = aws.Connection(self.remote_profile)
+        self._aws = aws.Connection(self.remote_profile, _copy_only_content)
 
     @classmethod
     def profile_fields(cls) -> list[Argument]:
@@ -59,7 +58,7 @@ class S3Context(StoreContext):
 
     def _call(self, operation: str, **arguments: Any) -> Any:
         try:
-            return persist(lambda: self._aws.call("s3", operation, Bucket=self.bucket, **arguments))
+            return self._aws.call("s3", operation, Bucket=self.bucket, **arguments)
         except aws.RefusedError as error:
             if error.code == "NoSuchUpload":  # As when the reply to a first request to complete it was lost.
                 raise TryLaterError(f"{self.address}: {error}") from None
@@ -74,77 +73,31 @@ class S3Context(StoreContext):
         super().prepare(run, manifest)
 
     def put_object(self, key: str, content: IO[bytes]) -> None:
-        key, part = self.prefix + key, content.read(_PART)
-        if len(part) < _PART:
-            self._call("put_object", Key=key, Body=part)
-            return
+        self._upload(key, content, _PART)
 
-        def send(number: int, body: bytes) -> dict[str, Any]:
-            reply = self._call("upload_part", PartNumber=number, Body=body, **upload)
-            return {"PartNumber": number, "ETag": reply["ETag"]}
+    def put_sized(self, key: str, content: IO[bytes], size: int) -> None:
+        if size < _PART:  # The transfer manager's threads would double what a small object costs the driver.
+            self._call("put_object", Key=self.prefix + key, Body=content.read())
+        else:
+            self._upload(key, content, max(_PART, size // _MOST_PARTS + 1))
 
-        with self._upload(key) as upload:
-            sent: list[dict[str, Any]] = []
-            flying: deque[Future[dict[str, Any]]] = deque()
-            with ThreadPoolExecutor(_PARTS_IN_FLIGHT) as pool:
-                while part:
-                    number = len(sent) + len(flying) + 1
-                    flying.append(pool.submit(send, number, part))
-                    if len(flying) == _PARTS_IN_FLIGHT:
-                        sent.append(flying.popleft().result())
-                    # An object has at most 10,000 parts, and the stream's length is not known.
-                    part = content.read(_PART << number // 1500)
-            sent += [each.result() for each in flying]
-            self._call("complete_multipart_upload", MultipartUpload={"Parts": sent}, **upload)
+    def _upload(self, key: str, content: IO[bytes], part: int) -> None:
+        self._call("upload_fileobj", Key=self.prefix + key, Fileobj=content, Config=_in_parts(part, _PARTS_IN_FLIGHT))
 
     def copy_object(self, source: str, target: str, version: str | None = None) -> str | None:
         try:
-            head = self._call("head_object", Key=self.prefix + source)
-            if version not in (None, head["ETag"].strip('"')):
-                return None
-            origin = {
-                "CopySource": {"Bucket": self.bucket, "Key": self.prefix + source},
-                "CopySourceIfMatch": head["ETag"],
-            }
-            if head["ContentLength"] <= _COPIED_PART:
-                reply = self._call("copy_object", Key=self.prefix + target, **origin, **self._content_only)
-                made = reply["CopyObjectResult"]
-            else:
-                made = self._copy_in_parts(origin, self.prefix + target, head["ContentLength"])
+            self._call(
+                "copy",
+                CopySource={"Bucket": self.bucket, "Key": self.prefix + source},
+                Key=self.prefix + target,
+                ExtraArgs={"CopySourceIfMatch": f'"{version}"'} if version else {},
+                Config=_in_parts(COPIED_PART, self.parallel_requests),
+            )
+            return str(self._call("head_object", Key=self.prefix + target)["ETag"]).strip('"')
         except aws.RefusedError as error:
-            if error.code not in ("404", "NoSuchKey", "PreconditionFailed"):
+            if error.code not in ("404", "NoSuchKey", "412", "PreconditionFailed"):
                 raise
             return None
-        return str(made["ETag"]).strip('"')
-
-    @functools.cached_property
-    def _content_only(self) -> dict[str, str]:
-        """To copy tags or annotations, such as a malware scan leaves, would take further permissions."""
-        known = self._aws.shape("s3", "CopyObject").members
-        directives = {"TaggingDirective": "REPLACE", "AnnotationDirective": "EXCLUDE"}
-        return {name: value for name, value in directives.items() if name in known}
-
-    def _copy_in_parts(self, origin: dict[str, Any], key: str, size: int) -> Any:
-        with self._upload(key) as upload:
-
-            def copy(start: int) -> dict[str, Any]:
-                number, span = start // _COPIED_PART + 1, f"bytes={start}-{min(start + _COPIED_PART, size) - 1}"
-                reply = self._call("upload_part_copy", PartNumber=number, CopySourceRange=span, **origin, **upload)
-                return {"PartNumber": number, "ETag": reply["CopyPartResult"]["ETag"]}
-
-            parts = self._each(copy, range(0, size, _COPIED_PART))
-            return self._call("complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
-
-    @contextlib.contextmanager
-    def _upload(self, key: str) -> Iterator[dict[str, str]]:
-        """The arguments that name a new upload in parts. If it fails, its parts are removed."""
-        upload = {"Key": key, "UploadId": self._call("create_multipart_upload", Key=key)["UploadId"]}
-        try:
-            yield upload
-        except BaseException:
-            with contextlib.suppress(RemoteError):
-                self._call("abort_multipart_upload", **upload)
-            raise
 
     def create_object(self, key: str, content: bytes) -> None:
         try:
@@ -174,7 +127,7 @@ class S3Context(StoreContext):
                 return
             except TryLaterError as error:
                 idle_breaks += 1
-                if idle_breaks > len(PAUSES) or "ETag" not in reply:
+                if idle_breaks >= aws.ATTEMPTS or "ETag" not in reply:
                     raise
                 try:
                     reply = self._call("get_object", Key=key, Range=f"bytes={offset}-", IfMatch=reply["ETag"])
@@ -192,13 +145,11 @@ class S3Context(StoreContext):
 
     def delete_objects(self, keys: Sequence[str]) -> None:
         for start in range(0, len(keys), _MOST_DELETES):
-            objects = [{"Key": self.prefix + key} for key in keys[start : start + _MOST_DELETES]]
-            persist(functools.partial(self._delete, objects))
+            self._delete([{"Key": self.prefix + key} for key in keys[start : start + _MOST_DELETES]])
 
     def _delete(self, objects: list[dict[str, str]]) -> None:
-        """Errors come with HTTP 200. Only the objects that had one are left in the list."""
+        """Errors come with HTTP 200."""
         errors = self._call("delete_objects", Delete={"Objects": objects, "Quiet": True}).get("Errors", [])
-        objects[:] = [{"Key": error.get("Key")} for error in errors]
         for error in errors:
             message = f"cannot delete s3://{self.bucket}/{error.get('Key')}: {error.get('Message')}"
             if error.get("Code") in ("InternalError", "SlowDown"):
@@ -247,3 +198,20 @@ class S3Context(StoreContext):
 
     def client_script(self) -> str:
         return "\n".join([self.fetch_script(), f"_s3_part_mib={self.job_part_mib}", library.load("s3_write.sh")])
+
+
+def _in_parts(size: int, at_once: int) -> Any:
+    config = plugins.require("boto3.s3.transfer", "aws").TransferConfig(
+        multipart_threshold=size,
+        multipart_chunksize=size,
+        max_concurrency=at_once,
+        preferred_transfer_client="classic",  # The other one goes round the client, and its settings.
+    )
+    config.max_in_memory_upload_chunks = at_once
+    return config
+
+
+def _copy_only_content(params: dict[str, Any], model: Any, **_: object) -> None:
+    """To copy tags or annotations, such as a malware scan leaves, would take further permissions."""
+    directives = {"TaggingDirective": "REPLACE", "AnnotationDirective": "EXCLUDE"}
+    params.update({name: value for name, value in directives.items() if name in model.input_shape.members})

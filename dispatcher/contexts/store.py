@@ -80,7 +80,7 @@ class StoreContext(ObjectStore):
         return sorted(name.partition("/")[2] for name in self._sizes(run, folder + "/"))
 
     def write(self, run: Run, files: Mapping[str, bytes]) -> None:
-        self._each(lambda name: self.put_object(f"{run.id}/{name}", io.BytesIO(files[name])), files)
+        self._each(lambda name: self.put_sized(f"{run.id}/{name}", io.BytesIO(files[name]), len(files[name])), files)
 
     def create(self, run: Run, names: Sequence[str], content: bytes) -> dict[str, bytes]:
         self._each(lambda name: self.create_object(f"{run.id}/{name}", content), names)
@@ -115,8 +115,9 @@ class StoreContext(ObjectStore):
 
         def send(name: str) -> None:
             # One that is there may count on the shelf for a file that is no longer put there. Its size tells.
-            if name not in there or there[name] != archive.size_of(_entries(packs[name], outbox)):
-                self.put_object(f"{run.id}/{name}", archive.reader(archive.pack(_entries(packs[name], outbox))))
+            size = archive.size_of(_entries(packs[name], outbox))
+            if there.get(name) != size:
+                self.put_sized(f"{run.id}/{name}", archive.reader(archive.pack(_entries(packs[name], outbox))), size)
 
         self._each(send, packs)
 
@@ -234,7 +235,8 @@ class _Shelf(Shelf):
 
     def stock(self, run: Run, sources: Sequence[Source], outbox: Outbox) -> None:
         def send(source: Source) -> None:
-            self._store.put_object(f"{run.id}/inputs/{source.file.digest}", archive.reader(outbox.blocks(*source)))
+            content = archive.reader(outbox.blocks(*source))
+            self._store.put_sized(f"{run.id}/inputs/{source.file.digest}", content, source.file.size)
 
         self._store._each(send, sources)
 

@@ -9,9 +9,7 @@ import shutil
 import socket
 import subprocess
 import sys
-import threading
 import tracemalloc
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import urlencode
 
 import pytest
@@ -23,6 +21,7 @@ from dispatcher.model import Run
 from tests.backends.aws import configure
 from tests.standins.s3_front import Front
 from tests.support import s3
+from tests.support.answering import server
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.cloud
@@ -44,33 +43,6 @@ def context_of(root, **profile):
 def store():
     with s3.bucket() as bucket:
         yield context_of(f"s3://{bucket}/it's é+%/runs/", endpoint_url=s3.endpoint())
-
-
-@contextlib.contextmanager
-def server(answer):
-    """A loopback server; `answer(request)` gives the status, the body and any headers."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.rfile.read(int(self.headers["Content-Length"] or 0))
-            status, body, *headers = answer(self)
-            self.send_response(status)
-            for name, value in {"Content-Length": len(body), **dict(headers)}.items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body.encode())
-
-        do_HEAD = do_PUT = do_POST = do_GET
-
-        def log_message(self, *arguments):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as running:
-        threading.Thread(target=running.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{running.server_port}"
-        finally:
-            running.shutdown()
 
 
 def in_job(store, folder, text, variables=s3.KEYS, shell="sh"):
@@ -170,7 +142,13 @@ def test_a_missing_bucket_and_a_wrong_key_are_permanent(store, monkeypatch):
     assert not isinstance(missing.value, TryLaterError) and not isinstance(wrong.value, TryLaterError)
 
 
-def test_passing_faults_are_classed_even_in_the_middle_of_a_stream():
+def test_an_object_too_large_for_ten_thousand_small_parts_gets_larger_ones(store):
+    store.put_sized("a", archive.reader([bytes(20 * MIB)]), 100_000 * MIB)
+    assert s3.client().head_object(Bucket=store.bucket, Key=store.prefix + "a")["ETag"].endswith('-2"')
+
+
+def test_passing_faults_are_classed_even_in_the_middle_of_a_stream(monkeypatch):
+    monkeypatch.setattr("dispatcher.contexts.aws.ATTEMPTS", 2)
     with server(lambda request: (200, "half", ("Content-Length", 8))) as url, pytest.raises(UnknownOutcomeError):
         list(context_of("s3://bucket", endpoint_url=url).get_object("a"))
     slow = "<Error><Code>SlowDown</Code><Message>Reduce your request rate.</Message></Error>"
@@ -340,8 +318,8 @@ def test_one_large_input_linked_into_many_folders_is_sent_once(aws):
     for i in range(4):
         os.symlink(model, aws.write(f"t{i}/in", str(i)).with_name("model"))
     submission, sent = aws.submission(tasks, {"group_size": 2}), []
-    put = submission.machine.context.put_object
-    submission.machine.context.put_object = lambda key, content: sent.append(key) or put(key, content)
+    put = submission.machine.context.put_sized
+    submission.machine.context.put_sized = lambda key, *rest: sent.append(key) or put(key, *rest)
     submission.run_submission(check_interval=aws.check_interval, clean=False)
     sizes = s3.objects(aws.bucket, "runs/")
     assert 2 * MIB < sum(sizes[f"runs/{key}"] for key in sent) < 3 * MIB

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from dispatcher import Machine, Resources, Task, TasksFailedError
-from dispatcher.contexts import retrying
 from dispatcher.errors import ChangeError, ConfigError, RemoteError, TryLaterError, UnknownOutcomeError
 from dispatcher.machines.aws import base
 from dispatcher.model import Cause, JobRef, Presence, Run
@@ -164,7 +163,8 @@ def test_cancel_works_before_a_job_runs(disk, state):
     assert [job.status for job in disk.batch.jobs.values()] == ["FAILED"]
 
 
-def test_a_throttled_cancel_goes_on_where_it_stopped_and_spares_other_elements(disk):
+def test_a_throttled_cancel_goes_on_where_it_stopped_and_spares_other_elements(disk, monkeypatch):
+    monkeypatch.setattr("dispatcher.contexts.aws.ATTEMPTS", 1)
     disk.batch.hold = "RUNNABLE"
     disk.run(disk.tasks(3), exit_on_submit=True)
     machine, jobs = disk.load_machine(), refs(disk)
@@ -177,19 +177,20 @@ def test_a_throttled_cancel_goes_on_where_it_stopped_and_spares_other_elements(d
 
 
 @pytest.mark.parametrize(
-    ("fault", "kind"),
+    ("fault", "kind", "calls"),
     [
-        ("throttle", TryLaterError),
-        ("error", UnknownOutcomeError),
-        *((each, UnknownOutcomeError) for each in ("drop", "garble")),
+        ("throttle", TryLaterError, 2),
+        ("error", UnknownOutcomeError, 2),
+        ("drop", UnknownOutcomeError, 2),
+        ("garble", UnknownOutcomeError, 1),
     ],
 )
-def test_passing_faults_are_classed_once_a_few_repeats_have_met_them_too(disk, monkeypatch, fault, kind):
-    monkeypatch.setattr(retrying, "PAUSES", (0, 0))
-    disk.batch.faults["listjobs"] = [fault] * 3
+def test_passing_faults_are_classed_once_the_sdks_repeats_have_met_them_too(disk, monkeypatch, fault, kind, calls):
+    monkeypatch.setattr("dispatcher.contexts.aws.ATTEMPTS", 2)
+    disk.batch.faults["listjobs"] = [fault] * 2
     with pytest.raises(RemoteError) as caught:
         disk.load_machine().list_jobs("main")
-    assert type(caught.value) is kind and len(disk.batch.calls) == 3
+    assert type(caught.value) is kind and len(disk.batch.calls) == calls
 
 
 @pytest.mark.parametrize("context", ["S3", "NoFiles"])

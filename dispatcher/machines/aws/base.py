@@ -111,7 +111,7 @@ class BatchQueue(Machine):
             shareIdentifier=options["share_identifier"] or None,
             tags={str(key): str(value) for key, value in options["tags"].items()} or None,
         )
-        reply = self.connection.call("batch", operation, **{k: v for k, v in request.items() if v is not None})
+        reply = self.connection.submit(operation, **{k: v for k, v in request.items() if v is not None})
         if not reply.get("jobId"):
             raise UnknownOutcomeError(f"AWS Batch ({operation}): the reply holds no job id")
         return str(reply["jobId"])

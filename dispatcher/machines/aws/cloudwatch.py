@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from dispatcher.contexts import aws
-from dispatcher.contexts.retrying import persist
 
 _TAIL_EVENTS = 100
 _TAIL_PAGES = 5
@@ -73,7 +72,7 @@ def _page(connection: aws.Connection, at: Cursor, **arguments: Any) -> Any:
 
 def _ask(connection: aws.Connection, operation: str, **arguments: Any) -> Any:
     try:
-        return persist(lambda: connection.call("logs", operation, **arguments))
+        return connection.call("logs", operation, **arguments)
     except aws.RefusedError as error:
         if error.code != "ResourceNotFoundException":  # A stream is named before it exists.
             raise
