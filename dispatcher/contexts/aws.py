@@ -13,6 +13,7 @@ from dargs import Argument
 
 from dispatcher.config import plugins
 from dispatcher.config.checking import Option, one_line
+from dispatcher.contexts import aws_login
 from dispatcher.errors import DispatcherError, RemoteError, TryLaterError, UnknownOutcomeError
 
 CONNECT_TIMEOUT = 20
@@ -80,6 +81,8 @@ class Connection:
         self._profile, self._amend_for_s3 = profile, amend_for_s3
         self._session: Any = None
         self._clients: dict[tuple[str, int], Any] = {}
+        self._has_been_let_in = False
+        self._how_to_renew = aws_login.how_to_renew("", None)
 
     def call(self, service: str, operation: str, **arguments: Any) -> Any:
         """A request that is safe to repeat."""
@@ -97,8 +100,15 @@ class Connection:
             with _creating:
                 if (service, attempts) not in self._clients:
                     self._clients[service, attempts] = self._new_client(service, attempts)
+                    self._note_source_of_credentials()
                 client = self._clients[service, attempts]
             yield client
+        self._has_been_let_in = True
+
+    def _note_source_of_credentials(self) -> None:
+        if credentials := self._session.get_credentials():
+            profile = self._session.profile_name
+            self._how_to_renew = aws_login.how_to_renew(credentials.method, None if profile == "default" else profile)
 
     def batch_pages(self, operation: str, key: str, **arguments: Any) -> Iterator[dict[str, Any]]:
         """The entries of an AWS Batch listing, through all its pages."""
@@ -128,6 +138,7 @@ class Connection:
         with _creating:
             while self._clients:
                 self._clients.popitem()[1].close()
+            self._session = None
 
     def _new_client(self, service: str, attempts: int = 1, **more: Any) -> Any:
         if self._session is None:
@@ -157,31 +168,41 @@ class Connection:
     @contextlib.contextmanager
     def errors(self, service: str, operation: str) -> Iterator[None]:
         plugins.require("boto3", "aws")
-        sdk = plugins.require("botocore.exceptions", "aws")
-        transport = plugins.require("urllib3.exceptions", "aws").HTTPError
-        unreadable = plugins.require("botocore.parsers", "aws").ResponseParserError
-        what = f"{_SERVICES.get(service, service)} ({operation})"
         try:
             yield
-        except sdk.ClientError as error:
-            raise _refusal(what, error.response, _permission(service, error.operation_name)) from None
-        except sdk.SSLError as error:
-            kind = RemoteError if "CERTIFICATE_VERIFY_FAILED" in str(error) else UnknownOutcomeError
-            raise kind(f"{what}: {error}") from None
-        except (sdk.ConnectionError, sdk.MetadataRetrievalError) as error:
-            raise TryLaterError(f"{what}: {error}") from None
-        except (sdk.HTTPClientError, sdk.IncompleteReadError, sdk.FlexibleChecksumError, transport) as error:
-            raise UnknownOutcomeError(f"{what}: {error}") from None
-        except unreadable:
-            raise UnknownOutcomeError(f"{what}: the reply could not be read") from None
-        except sdk.NoRegionError:
-            raise RemoteError(f"{what}: no region is set; give remote_profile.region") from None
-        except sdk.NoCredentialsError:
-            raise RemoteError(f"{what}: found no credentials; log in, or give remote_profile.profile") from None
         except DispatcherError:
             raise
-        except (sdk.BotoCoreError, ValueError, RuntimeError) as error:  # As for a bad host name or stale credentials.
-            raise RemoteError(f"{what}: {error}") from None
+        except Exception as error:
+            classed = _classed(error, service, f"{_SERVICES.get(service, service)} ({operation})")
+            if classed is None:
+                raise
+            if aws_login.is_at_fault(error) or (self._has_been_let_in and aws_login.is_being_edited(error)):
+                self.close()  # The SDK reads a profile only once, and remembers a renewal that failed.
+                kind = TryLaterError if self._has_been_let_in else RemoteError
+                raise kind(f"{str(classed).rstrip('.')}; {self._how_to_renew}") from None
+            raise classed from None
+
+
+def _classed(error: Exception, service: str, what: str) -> RemoteError | None:
+    """None if it is not the SDK's."""
+    sdk = plugins.require("botocore.exceptions", "aws")
+    transport = plugins.require("urllib3.exceptions", "aws").HTTPError
+    if isinstance(error, sdk.ClientError):
+        return _refusal(what, error.response, _permission(service, error.operation_name))
+    if isinstance(error, sdk.SSLError):
+        kind = RemoteError if "CERTIFICATE_VERIFY_FAILED" in str(error) else UnknownOutcomeError
+        return kind(f"{what}: {error}")
+    if isinstance(error, (sdk.ConnectionError, sdk.MetadataRetrievalError)):
+        return TryLaterError(f"{what}: {error}")
+    if isinstance(error, (sdk.HTTPClientError, sdk.IncompleteReadError, sdk.FlexibleChecksumError, transport)):
+        return UnknownOutcomeError(f"{what}: {error}")
+    if isinstance(error, plugins.require("botocore.parsers", "aws").ResponseParserError):
+        return UnknownOutcomeError(f"{what}: the reply could not be read")
+    if isinstance(error, sdk.NoRegionError):
+        return RemoteError(f"{what}: no region is set; give remote_profile.region")
+    if isinstance(error, (sdk.BotoCoreError, ValueError, RuntimeError)):  # As for a bad host name.
+        return RemoteError(f"{what}: {error}")
+    return None
 
 
 def _permission(service: str, operation: str) -> str:

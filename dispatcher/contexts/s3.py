@@ -43,7 +43,7 @@ class S3Context(StoreContext):
         if root is None or {".", ".."} & set(parts):
             raise ConfigError(f"remote_root: S3Context needs s3://bucket/prefix, got {self.remote_root!r}")
         self.bucket, self.prefix = root[1], "".join(f"{part}/" for part in parts)
-        self._aws = aws.Connection(self.remote_profile, _copy_only_content)
+        self.connection = aws.Connection(self.remote_profile, _copy_only_content)
 
     @classmethod
     def profile_fields(cls) -> list[Argument]:
@@ -54,11 +54,11 @@ class S3Context(StoreContext):
         return f"s3://{self.bucket}/{self.prefix}".rstrip("/")
 
     def close(self) -> None:
-        self._aws.close()
+        self.connection.close()
 
     def _call(self, operation: str, **arguments: Any) -> Any:
         try:
-            return self._aws.call("s3", operation, Bucket=self.bucket, **arguments)
+            return self.connection.call("s3", operation, Bucket=self.bucket, **arguments)
         except aws.RefusedError as error:
             if error.code == "NoSuchUpload":  # As when the reply to a first request to complete it was lost.
                 raise TryLaterError(f"{self.address}: {error}") from None
@@ -120,7 +120,7 @@ class S3Context(StoreContext):
         idle_breaks = 0
         while True:
             try:
-                with contextlib.closing(reply["Body"]), self._aws.errors("s3", "get_object"):
+                with contextlib.closing(reply["Body"]), self.connection.errors("s3", "get_object"):
                     for block in reply["Body"].iter_chunks(BLOCK):
                         offset, idle_breaks = offset + len(block), 0
                         yield block
@@ -167,7 +167,7 @@ class S3Context(StoreContext):
 
     @functools.cached_property
     def _place(self) -> tuple[str, str]:
-        url, region = self._aws.locate("s3")
+        url, region = self.connection.locate("s3")
         return url, "us-east-1" if region == "aws-global" else region
 
     def short_bootstrap(self, launch: Launch) -> str:

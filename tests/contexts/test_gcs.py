@@ -183,8 +183,8 @@ def test_a_revoked_login_fails_at_once_and_a_busy_token_service_does_not(
 
 def test_missing_credentials_say_how_to_log_in(monkeypatch, tmp_path):
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "absent.json"))
-    with pytest.raises(RemoteError, match=r"absent\.json.*gcloud auth") as caught, sdk.classed("start"):
-        sdk.credentials(None)
+    with pytest.raises(RemoteError, match=r"absent\.json.*gcloud auth") as caught:
+        sdk.Login().client("Cloud Storage", lambda: sdk.credentials(None))
     assert caught.type is RemoteError
 
 

@@ -120,6 +120,7 @@ class Batch:
         self.late = 0
         self.noise = 0  # The share of all calls that are throttled or fail.
         self.denied = set()  # IAM actions.
+        self.expired = set()  # Session tokens.
         self.log_reads_a_second = None
         self.instance_quota = None  # Of SageMaker.
         self.refused_pulls = 0  # How many more jobs meet the registry's limit.
@@ -462,6 +463,7 @@ class Batch:
 FAULTS = {
     "throttle": ("Too Many Requests", "TooManyRequestsException", 429),
     "error": ("Internal failure", "ServerException", 500),
+    "expired": ("The security token included in the request is expired", "ExpiredTokenException", 403),
     "denied": ("The security token included in the request is invalid.", "UnrecognizedClientException", 403),
 }
 
@@ -513,6 +515,7 @@ class _Handler(BaseHTTPRequestHandler):
         operation = (self.headers["X-Amz-Target"] or self.path).replace(".", "/").rpartition("/")[2].lower()
         try:
             require("Credential=testing/" in self.headers.get("Authorization", ""), *FAULTS["denied"])
+            require(self.headers["X-Amz-Security-Token"] not in self.server.batch.expired, *FAULTS["expired"])
             status, reply = 200, self.server.batch.handle(operation, json.loads(body), len(body))
         except Refusal as refusal:
             status, reply = refusal.status, {"__type": refusal.code, "message": refusal.message}

@@ -9,7 +9,6 @@ import io
 import os
 import re
 import shlex
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -33,6 +32,7 @@ FIRST_PART = BLOCK  # Of a download. A caller that finds the object large may dr
 _DELETES_IN_A_BATCH = 100
 _ROOT = re.compile(r"gs://([a-z0-9][a-z0-9._-]{1,220}[a-z0-9])(?:/([^\x00-\x1f]*))?")
 _ONCE = {"retry": None, "timeout": sdk.TIMEOUT}
+_SERVICE = "Cloud Storage"
 _BINARY = "application/octet-stream"
 
 
@@ -49,8 +49,7 @@ class GCSContext(StoreContext):
         if root is None or {".", ".."} & set(folders):
             raise ConfigError(f"remote_root: expected gs://bucket or gs://bucket/prefix, got {self.remote_root!r}")
         self._bucket_name, self._prefix = root[1], "".join(f"{each}/" for each in folders)
-        self._opened: Any = None
-        self._lock = threading.Lock()
+        self.login = sdk.Login()
 
     @classmethod
     def profile_fields(cls) -> list[Argument]:
@@ -83,29 +82,32 @@ class GCSContext(StoreContext):
 
     @property
     def _bucket(self) -> Any:
-        with self._lock:
-            if self._opened is None:
-                client = sdk.module("google.cloud.storage").Client(
-                    project=None,
-                    credentials=sdk.credentials(self._endpoint),
-                    client_options={"api_endpoint": self._endpoint},
-                )
-                self._opened = client.bucket(self._bucket_name, self.remote_profile.get("requester_pays_project"))
-            return self._opened
+        return self.login.client(_SERVICE, self._open_bucket)
+
+    def _open_bucket(self) -> Any:
+        client = sdk.module("google.cloud.storage").Client(
+            project=None, credentials=sdk.credentials(self._endpoint), client_options={"api_endpoint": self._endpoint}
+        )
+        return client.bucket(self._bucket_name, self.remote_profile.get("requester_pays_project"))
 
     def close(self) -> None:
-        with self._lock:
-            bucket, self._opened = self._opened, None
-        if bucket is not None:
+        if bucket := self.login.release(_SERVICE):
             bucket.client.close()
+
+    def _persist(self, doing: str, request: Callable[[], T]) -> T:
+        def once() -> T:
+            with self.login.requests(doing):
+                return request()
+
+        return persist(once)
 
     def put_object(self, key: str, content: IO[bytes]) -> None:
         stream = _Upload(content)
         if stream.size is not None:
             data = stream.read(stream.size)
-            _persist(f"write {self.address}/{key}", lambda: self._upload(key, data, checksum="crc32c"))
+            self._persist(f"write {self.address}/{key}", lambda: self._upload(key, data, checksum="crc32c"))
             return
-        with sdk.classed(f"write {self.address}/{key}"):
+        with self.login.requests(f"write {self.address}/{key}"):
             # Only the library can send one part again.
             patiently = sdk.module("google.cloud.storage.retry").DEFAULT_RETRY.with_timeout(PART_PATIENCE)
             self._bucket.blob(self._prefix + key, chunk_size=PART).upload_from_file(
@@ -117,7 +119,7 @@ class GCSContext(StoreContext):
             with contextlib.suppress(sdk.api_errors().PreconditionFailed):
                 self._upload(key, content, if_generation_match=0)
 
-        _persist(f"write {self.address}/{key}", create)
+        self._persist(f"write {self.address}/{key}", create)
 
     def copy_object(self, source: str, target: str, version: str | None = None) -> str | None:
         def copy() -> str | None:
@@ -131,14 +133,13 @@ class GCSContext(StoreContext):
                 return None
             return str(made.generation)
 
-        return _persist(f"copy {self.address}/{source}", copy)
+        return self._persist(f"copy {self.address}/{source}", copy)
 
     def _upload(self, key: str, data: bytes, **options: Any) -> None:
         self._bucket.blob(self._prefix + key).upload_from_string(data, _BINARY, **options, **_ONCE)
 
     def get_object(self, key: str, offset: int = 0) -> Iterable[bytes] | None:
-        with sdk.classed(f"read {self.address}/{key}"):
-            blob = self._bucket.blob(self._prefix + key)
+        blob = self._bucket.blob(self._prefix + key)
         first = self._part(key, blob, offset, FIRST_PART)
         return None if first is None else self._parts(key, blob, offset, first)
 
@@ -151,7 +152,7 @@ class GCSContext(StoreContext):
             except sdk.api_errors().NotFound:
                 return None
 
-        return _persist(f"read {self.address}/{key}", read)
+        return self._persist(f"read {self.address}/{key}", read)
 
     def _parts(self, key: str, blob: Any, offset: int, first: bytes) -> Iterator[bytes]:
         """The blob has learnt its generation from the first reply, so the rest come from that version."""
@@ -182,7 +183,7 @@ class GCSContext(StoreContext):
 
         token = None
         while token != "":
-            token = _persist(f"list {self.address}/{prefix}", functools.partial(read_page, token))
+            token = self._persist(f"list {self.address}/{prefix}", functools.partial(read_page, token))
         return found
 
     def delete_objects(self, keys: Sequence[str]) -> None:
@@ -200,14 +201,14 @@ class GCSContext(StoreContext):
                 delete(key)
 
         if len(keys) > 1:
-            with contextlib.suppress(TryLaterError), sdk.classed(doing), contextlib.suppress(absent):
+            with contextlib.suppress(TryLaterError), self.login.requests(doing), contextlib.suppress(absent):
                 with self._bucket.client.batch():
                     for key in keys:
                         delete(key)
                 return
         # A batch tells only of its first error, so an absent key may hide a real one.
         for key in keys:
-            _persist(doing, functools.partial(delete_if_there, key))
+            self._persist(doing, functools.partial(delete_if_there, key))
 
     def client_script(self) -> str:
         root = f"{self._endpoint or 'https://storage.googleapis.com'}/{self._bucket_name}/{quote(self._prefix)}"
@@ -222,14 +223,6 @@ class GCSContext(StoreContext):
                 library.load("client.sh", here),
             ]
         )
-
-
-def _persist(doing: str, request: Callable[[], T]) -> T:
-    def once() -> T:
-        with sdk.classed(doing):
-            return request()
-
-    return persist(once)
 
 
 class _Upload:

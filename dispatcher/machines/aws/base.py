@@ -14,6 +14,7 @@ from dargs import Argument
 
 from dispatcher.config.checking import Option, at_least
 from dispatcher.contexts import aws
+from dispatcher.contexts.s3 import S3Context
 from dispatcher.errors import ConfigError, TryLaterError, UnknownOutcomeError
 from dispatcher.machines.aws import cloudwatch, definition
 from dispatcher.machines.base import Machine
@@ -61,7 +62,8 @@ class BatchQueue(Machine):
 
     @functools.cached_property
     def connection(self) -> aws.Connection:
-        return aws.Connection(self.remote_profile)
+        """The bucket's own, so that credentials which have worked for either are waited for by both."""
+        return self.context.connection if isinstance(self.context, S3Context) else aws.Connection(self.remote_profile)
 
     @classmethod
     def profile_fields(cls) -> list[Argument]:

@@ -14,6 +14,7 @@ from dargs import Argument
 
 from dispatcher.config.checking import Option, Required
 from dispatcher.contexts.gcs import sdk
+from dispatcher.contexts.gcs.context import GCSContext
 from dispatcher.contexts.store import StoreContext
 from dispatcher.errors import ConfigError, TryLaterError, UnknownOutcomeError
 from dispatcher.machines.base import JobVariables, Machine
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from dispatcher.resources import Resources
 
 MOST_TASKS = 5000  # Batch takes 100,000 in a job, but runs only this many of them at once.
+_BATCH, _LOGGING = "Google Batch", "Cloud Logging"
 _PAGE = 500
 _NO_JOB = "dispatcher-check-no-such-job"
 _PARALLEL_REQUESTS = 8
@@ -84,7 +86,7 @@ class GoogleBatch(Machine):
             "request_id": str(uuid.uuid5(uuid.NAMESPACE_URL, self._path(launch.name))),
             "job": definition.job(launch, self.context.bootstrap(launch), seconds, *place),
         }
-        with sdk.classed(f"submit to Google Batch in {self._parent}"):
+        with self._login.requests(f"submit to Google Batch in {self._parent}"):
             try:
                 self._client.create_job(request, **_ONCE)
             except sdk.api_errors().Conflict as error:
@@ -93,26 +95,26 @@ class GoogleBatch(Machine):
         return [f"{launch.name}:{index}" for index in range(launch.size)]
 
     def query(self, jobs: Sequence[JobRef]) -> dict[str, Observation]:
-        with sdk.classed(f"look up jobs in {self._parent}"):
-            _ = self._client  # Made once, before the threads ask for it.
-            pool = ThreadPoolExecutor(_PARALLEL_REQUESTS)
-            try:
-                return dict(pair for pairs in pool.map(self._observe, _by_launch(jobs)) for pair in pairs)
-            finally:
-                pool.shutdown(cancel_futures=True)
+        _ = self._login  # Made once, before the threads ask for it.
+        pool = ThreadPoolExecutor(_PARALLEL_REQUESTS)
+        try:
+            return dict(pair for pairs in pool.map(self._observe, _by_launch(jobs)) for pair in pairs)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def _observe(self, refs: list[JobRef]) -> list[tuple[str, Observation]]:
-        job = self._job(refs[0].launch)
-        if job is None:
-            return []
-        tasks = {} if states.of(job) in ("QUEUED", "SUCCEEDED") else self._tasks(job)
+        with self._login.requests(f"look up jobs in {self._parent}"):
+            job = self._job(refs[0].launch)
+            if job is None:
+                return []
+            tasks = {} if states.of(job) in ("QUEUED", "SUCCEEDED") else self._tasks(job)
         return [(ref.name, states.observe(f"{ref.launch}:{ref.element}", job, tasks, ref.element)) for ref in refs]
 
     def cancel(self, jobs: Sequence[JobRef]) -> None:
         api = sdk.api_errors()
         for refs in _by_launch(jobs):
             name = refs[0].launch
-            with sdk.classed(f"cancel {self._path(name)}"):
+            with self._login.requests(f"cancel {self._path(name)}"):
                 job = self._job(name)
                 if _is_over(job) or not self._nothing_else_is_wanted(job, refs):
                     continue
@@ -141,7 +143,7 @@ class GoogleBatch(Machine):
 
     def list_jobs(self, scope: str = "") -> list[QueuedJob]:
         alive = " OR ".join(f'status.state="{state}"' for state in states.ALIVE)
-        with sdk.classed(f"list the jobs in {self._parent}"):
+        with self._login.requests(f"list the jobs in {self._parent}"):
             jobs = list(self._client.list_jobs({"parent": self._parent, "filter": alive, "page_size": _PAGE}, **_ONCE))
         listed = []
         for job in jobs:
@@ -153,14 +155,14 @@ class GoogleBatch(Machine):
         return listed
 
     def read_log(self, job: JobRef, cursor: str = "") -> tuple[bytes, str]:
-        with sdk.classed(f"read the log of {job.launch}"):
+        with self._login.requests(f"read the log of {job.launch}"):
             found = self._job(job.launch)
             return self._logs.read(found, job, cursor) if _is_logged(found) else (b"", cursor)
 
     def log_tails(self, jobs: Sequence[JobRef], size: int) -> dict[str, bytes]:
         tails = {}
         # When the few reads that a project may make in a minute are spent, those that were made still help.
-        with contextlib.suppress(TryLaterError), sdk.classed("read the jobs' logs"):
+        with contextlib.suppress(TryLaterError), self._login.requests("read the jobs' logs"):
             for refs in _by_launch(jobs):
                 job = self._job(refs[0].launch)
                 for ref in refs if _is_logged(job) else ():
@@ -170,7 +172,7 @@ class GoogleBatch(Machine):
     def site_notes(self, resources: Resources) -> list[str]:
         """Google asks for the permission before it looks for the job, and its refusal names it."""
         nobody, api = self._path(_NO_JOB), sdk.api_errors()
-        with sdk.classed(f"look up jobs in {self._parent}"), contextlib.suppress(api.NotFound):
+        with self._login.requests(f"look up jobs in {self._parent}"), contextlib.suppress(api.NotFound):
             self._job(_NO_JOB)
             self._client.list_tasks({"parent": f"{nobody}/taskGroups/group0"}, **_ONCE)
         cancel = functools.partial(self._client.cancel_job, name=nobody, **_ONCE)
@@ -179,7 +181,7 @@ class GoogleBatch(Machine):
             trials["a job's own output cannot be shown without roles/logging.viewer"] = self._logs.try_reading
         notes = []
         for consequence, trial in trials.items():
-            with sdk.classed("try the permissions"), contextlib.suppress(api.NotFound):
+            with self._login.requests("try the permissions"), contextlib.suppress(api.NotFound):
                 try:
                     trial()
                 except api.Forbidden as error:
@@ -187,9 +189,9 @@ class GoogleBatch(Machine):
         return notes
 
     def close(self) -> None:
-        if client := vars(self).pop("_client", None):
+        if client := self._login.release(_BATCH):
             client.transport.close()
-        if logs := vars(self).pop("_logs", None):
+        if logs := self._login.release(_LOGGING):
             logs.close()
         super().close()
 
@@ -205,16 +207,26 @@ class GoogleBatch(Machine):
         return (self.remote_profile["batch_endpoint"] or "").rstrip("/") or None
 
     @functools.cached_property
+    def _login(self) -> sdk.Login:
+        """The bucket's own, so that credentials which have worked for either are waited for by both."""
+        return self.context.login if isinstance(self.context, GCSContext) else sdk.Login()
+
+    @property
     def _client(self) -> Any:
+        return self._login.client(_BATCH, self._open_batch)
+
+    def _open_batch(self) -> Any:
         return sdk.module("google.cloud.batch_v1").BatchServiceClient(
             transport="rest",
             credentials=sdk.credentials(self._endpoint),
             client_options={"api_endpoint": self._endpoint},
         )
 
-    @functools.cached_property
+    @property
     def _logs(self) -> TaskLogs:
-        return TaskLogs(self.remote_profile["project"], self._endpoint, sdk.credentials(self._endpoint))
+        project, endpoint = self.remote_profile["project"], self._endpoint
+        logs: TaskLogs = self._login.client(_LOGGING, lambda: TaskLogs(project, endpoint, sdk.credentials(endpoint)))
+        return logs
 
     def _job(self, name: str) -> Any:
         try:
