@@ -34,13 +34,13 @@ _creating = threading.RLock()  # Sessions are not thread-safe, though their clie
 class RefusedError(RemoteError):
     """A permanent refusal, with the service's own code for it."""
 
-    def __init__(self, message: str, code: str = "") -> None:
-        super().__init__(message)
-        self.code = code
+    def __init__(self, words: str, code: str = "", advice: str = "") -> None:
+        super().__init__(f"{words} ({advice})" if advice else words)
+        self.words, self.code, self.advice = words, code, advice
 
     @property
     def is_denial(self) -> bool:
-        """Whether a permission is missing."""
+        """Whether a permission is missing, or a policy forbids the request."""
         return self.code.startswith("AccessDenied")
 
 
@@ -217,8 +217,11 @@ def _refusal(what: str, response: Mapping[str, Any], permission: str) -> RemoteE
         code = "AccessDenied"
     # A complaint about a signature goes on to quote the request, session token and all.
     message = f"{what}: {code or status}: {words.partition('The Canonical String')[0].strip()}"
-    if code.startswith("AccessDenied"):
-        message += f" (this takes the permission {permission})"
     if status == 429 or _PASSING.search(code):
         return TryLaterError(message)
-    return UnknownOutcomeError(message) if status >= 500 and status != 501 else RefusedError(message, code)
+    if status >= 500 and status != 501:
+        return UnknownOutcomeError(message)
+    if not code.startswith("AccessDenied"):
+        return RefusedError(message, code)
+    advice = "a policy forbids this use of" if "explicit deny" in words else "this takes the permission"
+    return RefusedError(message, code, f"{advice} {permission}")

@@ -14,7 +14,7 @@ from typing import IO, Any, ClassVar
 from dargs import Argument
 
 from dispatcher.config import plugins
-from dispatcher.contexts import aws
+from dispatcher.contexts import aws, s3_demands
 from dispatcher.contexts.store import StoreContext
 from dispatcher.contexts.transfer import BLOCK
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError
@@ -43,11 +43,12 @@ class S3Context(StoreContext):
         if root is None or {".", ".."} & set(parts):
             raise ConfigError(f"remote_root: S3Context needs s3://bucket/prefix, got {self.remote_root!r}")
         self.bucket, self.prefix = root[1], "".join(f"{part}/" for part in parts)
-        self.connection = aws.Connection(self.remote_profile, _copy_only_content)
+        self._demands = s3_demands.Demands(self.remote_profile)
+        self.connection = aws.Connection(self.remote_profile, self._demands.amend)
 
     @classmethod
     def profile_fields(cls) -> list[Argument]:
-        return aws.profile_fields()
+        return [*aws.profile_fields(), *s3_demands.profile_fields()]
 
     @property
     def address(self) -> str:
@@ -62,7 +63,14 @@ class S3Context(StoreContext):
         except aws.RefusedError as error:
             if error.code == "NoSuchUpload":  # As when the reply to a first request to complete it was lost.
                 raise TryLaterError(f"{self.address}: {error}") from None
-            raise aws.RefusedError(f"{self.address}: {error}", error.code) from None
+            advice = self._demands.advice_on(error, operation, arguments, self._try)
+            raise aws.RefusedError(f"{self.address}: {error.words}", error.code, advice) from None
+
+    def _try(self, operation: str, **arguments: Any) -> Any:
+        """The reply, or None after any error."""
+        with contextlib.suppress(RemoteError):
+            return self.connection.call("s3", operation, Bucket=self.bucket, **arguments)
+        return None
 
     def prepare(self, run: Run, manifest: bytes) -> None:
         # The SDK follows a bucket to another region, but the jobs' client does not.
@@ -191,13 +199,18 @@ class S3Context(StoreContext):
             "region": region,
             "bucket": self.bucket,
             "prefix": self.prefix,
+            **self._demands.for_reading,
         }
-        values = " ".join(f"_s3_{key}={shlex.quote(value)}" for key, value in settings.items())
         lines = "\n".join(map(library.load, files)).splitlines()
-        return "\n".join([values, *(line.strip() for line in lines)])  # It must fit in a job's command.
+        return "\n".join([_assignments(settings), *(line.strip() for line in lines)])  # It must fit in a job's command.
 
     def client_script(self) -> str:
-        return "\n".join([self.fetch_script(), f"_s3_part_mib={self.job_part_mib}", library.load("s3_write.sh")])
+        settings = {"part_mib": str(self.job_part_mib), **self._demands.for_writing}
+        return "\n".join([self.fetch_script(), _assignments(settings), library.load("s3_write.sh")])
+
+
+def _assignments(settings: Mapping[str, str]) -> str:
+    return " ".join(f"_s3_{key}={shlex.quote(value)}" for key, value in settings.items())
 
 
 def _in_parts(size: int, at_once: int) -> Any:
@@ -209,9 +222,3 @@ def _in_parts(size: int, at_once: int) -> Any:
     )
     config.max_in_memory_upload_chunks = at_once
     return config
-
-
-def _copy_only_content(params: dict[str, Any], model: Any, **_: object) -> None:
-    """To copy tags or annotations, such as a malware scan leaves, would take further permissions."""
-    directives = {"TaggingDirective": "REPLACE", "AnnotationDirective": "EXCLUDE"}
-    params.update({name: value for name, value in directives.items() if name in model.input_shape.members})

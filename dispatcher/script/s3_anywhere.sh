@@ -26,7 +26,8 @@ _s3_fail() {
 _s3_has_http() { command -v curl || command -v python3; } >/dev/null
 
 _s3_cli() {
-    v=$(aws --region "$_s3_region" --endpoint-url "$_s3_scheme://${_s3_host#"$_s3_bucket."}" "$@" 2>&1) && return
+    v=$(aws --region "$_s3_region" --endpoint-url "$_s3_scheme://${_s3_host#"$_s3_bucket."}" "$@" \
+        ${_s3_payer:+--request-payer requester} 2>&1) && return
     case $v in *NoSuchKey* | *PreconditionFailed*) return 1 ;; esac
     _s3_fail "$v"
 }

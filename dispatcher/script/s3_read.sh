@@ -60,6 +60,7 @@ _s3_login() {
 }
 
 # _s3 METHOD KEY QUERY BODY OUTPUT [HEADER]: 0 for success, 1 if absent or present, else 2.
+# s3_write.sh may give further headers to sign in $_s3_md5 and $_s3_sse. All must be in the order of their names.
 _s3() (
     now=$(date -u +%Y%m%dT%H%M%SZ) saved=$DISPATCHER_SCRATCH/s3 minute=
     # A role's credentials are replaced well before they expire, so they are good for a minute.
@@ -70,8 +71,10 @@ _s3() (
     fi
     path=$_s3_path$2 scope=${now%T*}/$_s3_region/s3/aws4_request
     sum=$(sha256sum <"${4:-/dev/null}") || exit 2
-    body=${sum%% *} names="host;x-amz-content-sha256;x-amz-date${token:+;x-amz-security-token}"
-    headers="host:$_s3_host x-amz-content-sha256:$body x-amz-date:$now ${token:+x-amz-security-token:$token}"
+    body=${sum%% *} names=
+    headers="$_s3_md5 host:$_s3_host x-amz-content-sha256:$body x-amz-date:$now"
+    headers="$headers ${_s3_payer:+x-amz-request-payer:requester} ${token:+x-amz-security-token:$token} $_s3_sse"
+    for v in $headers; do names=${names:+$names;}${v%%:*}; done
     # shellcheck disable=SC2086
     sum=$({ printf '%s\n' "$1" "$path" "$3" $headers '' "$names"; printf %s "$body"; } | sha256sum)
     _s3_hmac "AWS4-HMAC-SHA256

@@ -1,25 +1,42 @@
 # shellcheck shell=sh disable=SC2154,SC2034
 # Writing to S3 from a container, with the functions of s3_read.sh. Scratch files go beside the source.
 
+# As _s3, for a request that begins an object. S3 refuses these headers on any other.
+_s3_begin() (
+    _s3_sse=${_s3_encryption:+x-amz-server-side-encryption:$_s3_encryption}
+    _s3_sse="$_s3_sse ${_s3_kms_key:+x-amz-server-side-encryption-aws-kms-key-id:$_s3_kms_key}"
+    _s3_checked "$@"
+)
+
+# As _s3, with the checksum that Object Lock demands of a body. Other buckets do without, so an image may too.
+_s3_checked() (
+    if [ "$4" ] && sum=$(md5sum <"$4") && sum=$(_s3_bytes "${sum%% *}" 0 | base64); then
+        _s3_md5=content-md5:$sum
+    fi 2>/dev/null
+    _s3 "$@"
+)
+
 store_create() {
     if _s3_has_http; then
-        _s3 PUT "$2" '' "$1" "$1.reply" 'If-None-Match:*'
+        _s3_begin PUT "$2" '' "$1" "$1.reply" 'If-None-Match:*'
     else
-        _s3_cli s3api put-object --bucket "$_s3_bucket" --key "$_s3_prefix$2" --body "$1" --if-none-match '*'
+        _s3_cli s3api put-object --bucket "$_s3_bucket" --key "$_s3_prefix$2" --body "$1" --if-none-match '*' \
+            ${_s3_encryption:+--server-side-encryption "$_s3_encryption"} ${_s3_kms_key:+--ssekms-key-id "$_s3_kms_key"}
     fi
 }
 
 store_put() (
     if ! _s3_has_http; then
-        _s3_cli s3 cp --only-show-errors "$1" "s3://$_s3_bucket/$_s3_prefix$2" || exit 2
+        _s3_cli s3 cp --only-show-errors "$1" "s3://$_s3_bucket/$_s3_prefix$2" \
+            ${_s3_encryption:+--sse "$_s3_encryption"} ${_s3_kms_key:+--sse-kms-key-id "$_s3_kms_key"} || exit 2
         exit 0
     fi
     size=$(wc -c <"$1") || exit 2
     if [ "$size" -le $((_s3_part_mib * 1048576)) ]; then
-        _s3 PUT "$2" '' "$1" "$1.reply" || exit 2
+        _s3_begin PUT "$2" '' "$1" "$1.reply" || exit 2
         exit 0
     fi
-    _s3 POST "$2" uploads= '' "$1.reply" Content-Length:0 || exit 2
+    _s3_begin POST "$2" uploads= '' "$1.reply" Content-Length:0 || exit 2
     upload=$(cat "$1.reply")
     upload=${upload#*<UploadId>}
     upload=uploadId=$(printf %s "${upload%%<*}" | od -An -vtx1 | _s3_escape)
@@ -47,7 +64,7 @@ _s3_parts() {
         dd if="$1" of="$1.part" bs=1048576 skip=$((number * _s3_part_mib)) count="$_s3_part_mib" 2>/dev/null || return
         number=$((number + 1))
         for pause in 1 2 4 none; do
-            _s3 PUT "$2" "partNumber=$number&$4" "$1.part" "$1.reply" && break
+            _s3_checked PUT "$2" "partNumber=$number&$4" "$1.part" "$1.reply" && break
             [ $pause != none ] || return
             sleep $pause
         done
