@@ -23,6 +23,7 @@ _SERVICES = {"batch": "AWS Batch", "logs": "CloudWatch Logs", "s3": "S3"}
 _PASSING = re.compile(r"Throttl|TooManyRequests|SlowDown|RequestTimeout|ConditionalRequestConflict|OperationAborted")
 _S3_ACTIONS = {
     "ListObjectsV2": "ListBucket",
+    "ListObjectVersions": "ListBucketVersions",
     "DeleteObjects": "DeleteObject",
     "HeadObject": "GetObject",
     **dict.fromkeys(("CreateMultipartUpload", "UploadPart", "CompleteMultipartUpload"), "PutObject"),

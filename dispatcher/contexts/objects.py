@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, ClassVar, TypeVar
 
 from dispatcher.contexts.base import Context
+from dispatcher.errors import RemoteError, TryLaterError
+from dispatcher.helpers import log
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -16,6 +18,7 @@ B = TypeVar("B")
 class ObjectStore(Context):
     parallel_requests: ClassVar[int] = 8
     copies_objects: ClassVar[bool] = False  # It has `copy_object`, and so can have a cache.
+    _has_said_versions_stay = False
 
     @abstractmethod
     def put_object(self, key: str, content: IO[bytes]) -> None:
@@ -47,6 +50,24 @@ class ObjectStore(Context):
         Returns None if the source is absent, or is no longer at the `version` that an earlier call returned for it.
         """
         raise NotImplementedError
+
+    def keeps_old_versions(self, key: str) -> bool:
+        """Whether what is replaced or deleted stays, and is paid for. This key has just been written."""
+        return False
+
+    def delete_old_versions(self, prefix: str) -> None:
+        """Those of the keys that begin so, after a deletion there. What is current stays."""
+
+    def _drop_old_versions(self, prefix: str) -> None:
+        """A bucket may be meant to forbid it, and that is no reason for a run to fail."""
+        try:
+            self.delete_old_versions(prefix)
+        except TryLaterError:
+            raise
+        except RemoteError as error:
+            if not self._has_said_versions_stay:
+                log.warn(f"old versions stay in {self.address}, and are paid for: {error}")
+            self._has_said_versions_stay = True
 
     def _each(self, function: Callable[[A], B], items: Iterable[A]) -> list[B]:
         items = list(items)

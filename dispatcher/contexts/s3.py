@@ -45,6 +45,7 @@ class S3Context(StoreContext):
         self.bucket, self.prefix = root[1], "".join(f"{part}/" for part in parts)
         self._demands = s3_demands.Demands(self.remote_profile)
         self.connection = aws.Connection(self.remote_profile, self._demands.amend)
+        self._has_versions = False  # A deletion shows it, by leaving a marker.
 
     @classmethod
     def profile_fields(cls) -> list[Argument]:
@@ -152,19 +153,42 @@ class S3Context(StoreContext):
             more = {"ContinuationToken": page["NextContinuationToken"]}
 
     def delete_objects(self, keys: Sequence[str]) -> None:
-        for start in range(0, len(keys), _MOST_DELETES):
-            self._delete([{"Key": self.prefix + key} for key in keys[start : start + _MOST_DELETES]])
+        self._delete([{"Key": self.prefix + key} for key in keys], "s3:DeleteObject")
 
-    def _delete(self, objects: list[dict[str, str]]) -> None:
-        """Errors come with HTTP 200."""
-        errors = self._call("delete_objects", Delete={"Objects": objects, "Quiet": True}).get("Errors", [])
-        for error in errors:
-            message = f"cannot delete s3://{self.bucket}/{error.get('Key')}: {error.get('Message')}"
-            if error.get("Code") in ("InternalError", "SlowDown"):
-                raise TryLaterError(message)
-            raise RemoteError(f"{message} (this takes the permission s3:DeleteObject)")
+    def _delete(self, objects: list[dict[str, str]], permission: str) -> None:
+        for start in range(0, len(objects), _MOST_DELETES):
+            reply = self._call("delete_objects", Delete={"Objects": objects[start : start + _MOST_DELETES]})
+            if any(each.get("DeleteMarker") for each in reply.get("Deleted", ())):
+                self._has_versions = True
+            for error in reply.get("Errors", ()):  # They come with HTTP 200.
+                message = f"cannot delete s3://{self.bucket}/{error.get('Key')}: {error.get('Message')}"
+                if error.get("Code") in ("InternalError", "SlowDown"):
+                    raise TryLaterError(message)
+                is_locked = re.search("object lock|WORM", error.get("Message", ""), re.I)
+                raise RemoteError(message if is_locked else f"{message} (this takes the permission {permission})")
+
+    def keeps_old_versions(self, key: str) -> bool:
+        return self._call("head_object", Key=self.prefix + key).get("VersionId", "null") not in ("null", "")
+
+    def delete_old_versions(self, prefix: str) -> None:
+        if not self._has_versions:  # Any other bucket must not need the permissions.
+            return
+        old, markers, more = [], [], dict[str, str]()
+        while True:
+            page = self._call("list_object_versions", Prefix=self.prefix + prefix, **more)
+            old += [_version(each) for each in page.get("Versions", ()) if not each["IsLatest"]]
+            markers += [_version(each) for each in page.get("DeleteMarkers", ())]
+            if not page.get("IsTruncated"):
+                break
+            more = {name: page[f"Next{name}"] for name in ("KeyMarker", "VersionIdMarker") if page.get(f"Next{name}")}
+        # In this order: without its marker, a version that could not be deleted would be current again.
+        for versions in (old, markers):
+            self._delete(versions, "s3:DeleteObjectVersion")
 
     def site_notes(self) -> list[str]:
+        return [*self._about_aborting(), *self._about_old_versions()]
+
+    def _about_aborting(self) -> list[str]:
         key = f"{self.prefix}dcheck{os.urandom(4).hex()}"
         upload = self._call("create_multipart_upload", Key=key)["UploadId"]
         try:
@@ -207,6 +231,10 @@ class S3Context(StoreContext):
     def client_script(self) -> str:
         settings = {"part_mib": str(self.job_part_mib), **self._demands.for_writing}
         return "\n".join([self.fetch_script(), _assignments(settings), library.load("s3_write.sh")])
+
+
+def _version(listed: Mapping[str, Any]) -> dict[str, str]:
+    return {"Key": listed["Key"], "VersionId": listed["VersionId"]}
 
 
 def _assignments(settings: Mapping[str, str]) -> str:

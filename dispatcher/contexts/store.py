@@ -21,6 +21,7 @@ from dispatcher.contexts.shelf import Cache, Shelf, Source
 from dispatcher.contexts.store_cache import StoreCache
 from dispatcher.contexts.store_leftovers import StoreLeftovers
 from dispatcher.contexts.transfer import BLOCK, Inbox, Outbox
+from dispatcher.errors import RemoteError, TryLaterError
 from dispatcher.helpers import paths
 from dispatcher.helpers.lookup import Patterns
 from dispatcher.helpers.paths import RECORD_FOLDER
@@ -31,6 +32,7 @@ from dispatcher.script.render import to_keep
 
 _FEW = 3  # Up to this many objects, asking for each beats listing them.
 _SCRATCH = "$DISPATCHER_SCRATCH"
+_KEEPS_OLD_VERSIONS = "keeps-old-versions"  # For store_pace.sh.
 
 
 class StoreContext(ObjectStore):
@@ -72,6 +74,27 @@ class StoreContext(ObjectStore):
 
     def prepare(self, run: Run, manifest: bytes) -> None:
         self.write(run, {MANIFEST: manifest})
+        if self.keeps_old_versions(f"{run.id}/{MANIFEST}"):
+            self.write(run, {_KEEPS_OLD_VERSIONS: b""})
+
+    def _about_old_versions(self) -> list[str]:
+        """Notes for `check`."""
+        key = f"dcheck{os.urandom(4).hex()}"
+        self.put_object(key, io.BytesIO(b""))
+        try:
+            are_kept = self.keeps_old_versions(key)
+        finally:
+            self.delete_objects([key])
+        if not are_kept:
+            return []
+        notes = ["the bucket keeps and bills what is replaced, so large checkpoints and logs are stored less often"]
+        try:
+            self.delete_old_versions(key)
+        except TryLaterError:
+            raise
+        except RemoteError as error:
+            notes.append(f"cleaning cannot delete a run's old versions: {error}")
+        return notes
 
     def siblings(self, run: Run) -> list[str]:
         return sorted({key.partition("/")[0] for key, _ in self.list_objects(run.id)})
@@ -180,6 +203,7 @@ class StoreContext(ObjectStore):
         # The manifest goes first: without it a late copy of a job runs nothing.
         self.delete_objects([f"{run.id}/{MANIFEST}"])
         self.delete_objects([key for key, _ in self.list_objects(run.id + "/")])
+        self._drop_old_versions(run.id + "/")
 
     def mark_success(self, run: Run, name: str, present: bool) -> None:
         if present:
@@ -217,7 +241,9 @@ class StoreContext(ObjectStore):
             f"_dp_prefix={launch.run.id} _dp_tree_id={launch.tree} _dp_common={common} "
             f"_dp_common_outputs=({to_keep(launch.backward_common)}) _dp_long_log={LONG_LOG}"
         )
-        hooks = ["tar.sh", "made.sh", "store.sh", "store_checkpoints.sh", *(["store_pool.sh"] if launch.seat else [])]
+        hooks = ["tar.sh", "made.sh", "store.sh", "store_pace.sh", "store_checkpoints.sh"]
+        if launch.seat:
+            hooks.append("store_pool.sh")
         if launch.cache_size:
             settings += f" _dp_cache_size={launch.cache_size}"
             hooks.append("store_cache.sh")

@@ -75,6 +75,7 @@ class StoreCache(Cache):
         # The notes go last, so that a kill leaves no object that nothing accounts for.
         self._store.delete_objects([_key(digest) for digest in ours])
         self._store.delete_objects([note.key for digest in ours for note in notes[digest]])
+        self._drop_old_versions(ours)
 
     def _take_in(self, sources: dict[str, str]) -> None:
         notes = self._list().notes
@@ -85,6 +86,12 @@ class StoreCache(Cache):
                 self._note(digest, version, earlier)
 
         self._store._each(take, sources)
+        self._drop_old_versions(sources)
+
+    def _drop_old_versions(self, digests: Collection[str]) -> None:
+        """Else `cache_size` would bound nothing in a bucket with versioning. The folder may hold others' objects."""
+        if digests:
+            self._store._each(self._store._drop_old_versions, [*map(_key, digests), _NOTES])
 
     def _note(self, digest: str, version: str, replaced: list[_Note]) -> _Note:
         now = time.time_ns() // 10**6

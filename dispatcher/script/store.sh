@@ -165,6 +165,7 @@ _dp_pack_up() (
     _dp_matching "$@" | LC_ALL=C $_dp_tar --format=posix -cf "$archive" "${options[@]}" "${_dp_tar_options[@]}" --null -T -
     (($? <= 1)) && $_dp_is_still_whole && _dp_store put "$archive" "$key"
     status=$?
+    ((status == 0)) && [[ $key == *.checkpoint.tar ]] && _dp_note_pace "$key" "$(wc -c <"$archive")"
     rm -f "$archive"
     return "$status"
 )
@@ -246,15 +247,18 @@ _dp_keep_job() {
     _dp_store put "$_dp_run/claims/closed" "claims/$_dp_name"
 }
 
+_dp_send_events() { ! _dp_is_due "events/$_dp_name" || _dp_store_events; }
+
 # The whole file each time, from one process at a time, so that the object only ever grows.
-_dp_send_events() {
+_dp_store_events() {
     local text sent=
     ((_dp_chief)) || return 0
     IFS= read -r -d '' text <"$_dp_run/events/$_dp_name"
     [[ -e $_dp_run/events/sent ]] && IFS= read -r -d '' sent <"$_dp_run/events/sent"
     [[ $text != "$sent" ]] || return 0
     printf %s "$text" >"$_dp_run/events/outgoing"
-    _dp_store put "$_dp_run/events/outgoing" "events/$_dp_name" && printf %s "$text" >"$_dp_run/events/sent"
+    _dp_store put "$_dp_run/events/outgoing" "events/$_dp_name" && printf %s "$text" >"$_dp_run/events/sent" &&
+        _dp_note_pace "events/$_dp_name" ${#text}
 }
 
 _dp_fetch_orders() {
@@ -271,7 +275,7 @@ _dp_fetch_orders() {
 
 # The logs of running tasks, so that they can be followed from outside. The first 8 MiB of each.
 _dp_send_logs() {
-    local file pid tag next running=' ' stream list=$_dp_run/jobs/$_dp_name.tasks
+    local file pid tag next running=' ' stream size list=$_dp_run/jobs/$_dp_name.tasks
     ((_dp_chief)) || return 0
     for file in "$_dp_tmp"/slot.*; do
         read -r pid _ tag 2>/dev/null <"$file" && ((pid)) && running="$running$tag "
@@ -284,9 +288,11 @@ _dp_send_logs() {
         eval "$next"
         for stream in "out:$_dp_out" "err:$_dp_err"; do
             file=$_dp_tree/$_dp_dir/${stream#*:} tag=logs/$_dp_tag.${stream%%:*}
-            [[ -f $file && -s $file && $file -nt $_dp_run/$tag && ! -e $_dp_run/$tag.full ]] || continue
+            [[ -f $file && -s $file && $file -nt $_dp_run/$tag && ! -e $_dp_run/$tag.full ]] && _dp_is_due "$tag" || continue
             head -c 8388608 "$file" >"$_dp_run/$tag" && _dp_store put "$_dp_run/$tag" "$tag"
-            (($(wc -c <"$_dp_run/$tag") < 8388608)) || : >"$_dp_run/$tag.full"
+            size=$(wc -c <"$_dp_run/$tag")
+            _dp_note_pace "$tag" "$size"
+            ((size < 8388608)) || : >"$_dp_run/$tag.full"
         done
         _dp_answer_peek
     done <"$list"
@@ -305,5 +311,5 @@ _dp_answer_peek() {
 _dp_send_last_events() {
     local deadline=$((SECONDS + 70))
     while [[ $_dp_tmp && ! -e $_dp_tmp/watchdog-gone ]] && ((SECONDS < deadline)); do PATH=$_dp_path sleep 0.02; done
-    _dp_send_events
+    _dp_store_events
 }

@@ -23,6 +23,7 @@ _dp_keep_checkpoints_meanwhile() {
     _dp_seen_listing[_dp_slot]=$listing
     [[ $listing == "$seen" && $listing != "${_dp_stored_listing[_dp_slot]}" && ! -e $lock ]] || return 0
     (($1 >= _dp_next_storing[_dp_slot])) || _dp_is_being_ended || return 0
+    [[ -z $_dp_is_paced ]] || _dp_is_due "results/${_dp_tag%_*}.checkpoint.tar" || return 0
     _dp_stored_listing[_dp_slot]=$listing _dp_next_storing[_dp_slot]=$(($1 + ($1 < 1200 ? $1 / 4 : 300)))
     : >"$lock" || return
     {

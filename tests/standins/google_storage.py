@@ -1,7 +1,8 @@
 """gcp-storage-emulator's routes and storage, behind a front that adds what it lacks.
 
 That is: concurrent connections, create-if-absent, generations and checksums on ranged reads, status 416,
-pages, empty uploads, Requester Pays, and (on demand) the limit of one write a second to an object.
+pages, empty uploads, Requester Pays, and (on demand) versioning, a bucket without soft delete, and the limit of one
+write a second to an object.
 """
 
 import io
@@ -45,6 +46,8 @@ class CloudStorage(Service):
         self.payer = None  # The project that requests must name.
         self.page_size = 1000
         self.write_gap = 0
+        self.soft_delete, self.versioning = True, False  # As in a new bucket.
+        self.noncurrent = {}  # By name and generation.
         self._written = {}
         super().__init__()
 
@@ -53,6 +56,14 @@ class CloudStorage(Service):
         return self.storage.objects.get(self.bucket, {})
 
     def answer(self, request):
+        before = dict(self.objects) if self.versioning else {}
+        reply = self._route(request)
+        for name, old in before.items():
+            if self.objects.get(name, {}).get("generation") != old["generation"]:
+                self.noncurrent[name, old["generation"]] = {**old, "timeDeleted": "2026-01-01T00:00:00.000Z"}
+        return reply
+
+    def _route(self, request):
         if request.route.startswith("/batch/"):
             payers = set(re.findall(r"userProject=([\w-]+)", request.body.decode()))
             if request.body.count(b"DELETE ") > 100:
@@ -74,6 +85,10 @@ class CloudStorage(Service):
         if handler.__name__ == "insert":
             name = request.query.get("name") or inner.data.get("meta", inner.data)["name"]
         known = self.objects.get(name)
+        if request.command == "DELETE" and self.noncurrent.pop((name, request.query.get("generation")), None):
+            return Reply(204)
+        if request.query.get("softDeleted") and not self.soft_delete:
+            raise Refusal(400, "Soft delete policy is required to list soft-deleted versions")
         if handler.__name__ in ("insert", "xml_upload"):
             self._check_write(request, name, known)
         if known and request.query.get("ifSourceGenerationMatch", known["generation"]) != known["generation"]:
@@ -92,7 +107,10 @@ class CloudStorage(Service):
             reply.headers["X-Goog-Generation"] = known["generation"]
             reply.headers["X-Goog-Hash"] = f"crc32c={known['crc32c']},md5={known['md5Hash']}"
         if handler.__name__ == "ls":
-            items, more = page(json.loads(reply.body)["items"], request.query.get("pageToken"), self.page_size)
+            items, prefix = json.loads(reply.body)["items"], request.query.get("prefix", "")
+            if request.query.get("versions"):
+                items += [each for each in self.noncurrent.values() if each["name"].startswith(prefix)]
+            items, more = page(items, request.query.get("pageToken"), self.page_size)
             return Reply.json({"items": items, **more})
         return reply
 

@@ -44,16 +44,27 @@ def objects(bucket, prefix=""):
     return {each["Key"]: each["Size"] for page in pages for each in page.get("Contents", ())}
 
 
+def versions(bucket):
+    """All that is paid for: each version, old or not, and each marker of a deletion."""
+    pages = client().get_paginator("list_object_versions").paginate(Bucket=bucket)
+    return [each for page in pages for kind in ("Versions", "DeleteMarkers") for each in page.get(kind, ())]
+
+
+def keep_versions(bucket):
+    client().put_bucket_versioning(Bucket=bucket, VersioningConfiguration={"Status": "Enabled"})
+
+
 @contextlib.contextmanager
-def bucket():
+def bucket(**options):
     name = f"test-{uuid.uuid4().hex[:12]}"
-    client().create_bucket(Bucket=name)
+    client().create_bucket(Bucket=name, **options)
     try:
         yield name
     finally:
-        keys = [{"Key": key} for key in objects(name)]
+        keys = [{"Key": each["Key"], "VersionId": each["VersionId"]} for each in versions(name)]
+        bypass = {"BypassGovernanceRetention": True} if options.get("ObjectLockEnabledForBucket") else {}
         for start in range(0, len(keys), 1000):
-            client().delete_objects(Bucket=name, Delete={"Objects": keys[start : start + 1000]})
+            client().delete_objects(Bucket=name, Delete={"Objects": keys[start : start + 1000]}, **bypass)
         with contextlib.suppress(client().exceptions.ClientError):  # A job may still have been writing.
             client().delete_bucket(Bucket=name)
 

@@ -173,18 +173,18 @@ class GCSContext(StoreContext):
         raise TryLaterError(f"{self.address}/{key} was replaced while it was being read")
 
     def list_objects(self, prefix: str) -> Iterable[tuple[str, int]]:
-        found: list[tuple[str, int]] = []
+        return [(blob.name.removeprefix(self._prefix), blob.size) for blob in self._list(prefix, "name,size")]
 
-        def read_page(token: str | None) -> str:
-            fields = "items(name,size),nextPageToken"
-            blobs = self._bucket.list_blobs(prefix=self._prefix + prefix, fields=fields, page_token=token, **_ONCE)
-            found.extend([(blob.name.removeprefix(self._prefix), blob.size) for blob in next(blobs.pages)])
-            return str(blobs.next_page_token or "")
+    def _list(self, prefix: str, fields: str, **selection: Any) -> Iterator[Any]:
+        def read_page(token: str | None) -> tuple[list[Any], str]:
+            wanted = {"prefix": self._prefix + prefix, "fields": f"items({fields}),nextPageToken", **selection}
+            blobs = self._bucket.list_blobs(page_token=token, **wanted, **_ONCE)
+            return list(next(blobs.pages)), blobs.next_page_token or ""
 
         token = None
         while token != "":
-            token = self._persist(f"list {self.address}/{prefix}", functools.partial(read_page, token))
-        return found
+            page, token = self._persist(f"list {self.address}/{prefix}", functools.partial(read_page, token))
+            yield from page
 
     def delete_objects(self, keys: Sequence[str]) -> None:
         starts = range(0, len(keys), _DELETES_IN_A_BATCH)
@@ -209,6 +209,47 @@ class GCSContext(StoreContext):
         # A batch tells only of its first error, so an absent key may hide a real one.
         for key in keys:
             self._persist(doing, functools.partial(delete_if_there, key))
+
+    def keeps_old_versions(self, key: str) -> bool:
+        """Found by trial, as `roles/storage.objectUser` may not read the bucket's settings."""
+        if self._has_soft_delete(key):
+            return True
+        trial = f"{key}.trial"
+        self.create_object(trial, b"")
+        self.delete_objects([trial])
+        return bool(self._noncurrent(trial))
+
+    def _has_soft_delete(self, prefix: str) -> bool:
+        def ask() -> bool:
+            try:
+                next(self._bucket.list_blobs(prefix=self._prefix + prefix, soft_deleted=True, **_ONCE).pages)
+            except sdk.api_errors().BadRequest:  # "Soft delete policy is required to list soft-deleted versions"
+                return False
+            return True
+
+        return self._persist(f"list {self.address}/{prefix}", ask)
+
+    def _noncurrent(self, prefix: str) -> list[Any]:
+        return [blob for blob in self._list(prefix, "name,generation,timeDeleted", versions=True) if blob.time_deleted]
+
+    def delete_old_versions(self, prefix: str) -> None:
+        """Those of Object Versioning. Nothing can remove what soft delete holds."""
+
+        def delete(blob: Any) -> None:
+            with contextlib.suppress(sdk.api_errors().NotFound):
+                self._bucket.delete_blob(blob.name, generation=blob.generation, **_ONCE)
+
+        doing = f"delete from {self.address}"
+        self._each(lambda blob: self._persist(doing, lambda: delete(blob)), self._noncurrent(prefix))
+
+    def site_notes(self) -> list[str]:
+        notes = self._about_old_versions()
+        if self._has_soft_delete("dcheck"):
+            notes.append(
+                "soft delete bills a run's files for a week or more after they are cleaned. If nothing else in the "
+                f"bucket needs it: gcloud storage buckets update gs://{self._bucket_name} --clear-soft-delete"
+            )
+        return notes
 
     def client_script(self) -> str:
         root = f"{self._endpoint or 'https://storage.googleapis.com'}/{self._bucket_name}/{quote(self._prefix)}"
