@@ -24,7 +24,7 @@ from dispatcher.script import library
 _PART = 8 << 20
 _PARTS_IN_FLIGHT = 3
 _MOST_PARTS = 10_000
-COPIED_PART = 512 << 20  # One request copies at most 5 GB, and must answer in time.
+_COPIED_PART = 512 << 20  # One request copies at most 5 GB, and must answer in time.
 _MOST_DELETES = 1000
 _SIGNING_PROGRAMS = ("sha256sum", "od", "tr")
 
@@ -100,7 +100,7 @@ class S3Context(StoreContext):
                 CopySource={"Bucket": self.bucket, "Key": self.prefix + source},
                 Key=self.prefix + target,
                 ExtraArgs={"CopySourceIfMatch": f'"{version}"'} if version else {},
-                Config=_in_parts(COPIED_PART, self.parallel_requests),
+                Config=_in_parts(_COPIED_PART, self.parallel_requests),
             )
             return str(self._call("head_object", Key=self.prefix + target)["ETag"]).strip('"')
         except aws.RefusedError as error:

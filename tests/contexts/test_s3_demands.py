@@ -64,7 +64,7 @@ def test_a_run_meets_all_of_them_at_once(lab, strict, kind, client):
 
 
 def test_the_drivers_transfers_in_parts_meet_them(store, monkeypatch):
-    monkeypatch.setattr(plug_in, "COPIED_PART", 5 * MIB)
+    monkeypatch.setattr(plug_in, "_COPIED_PART", 5 * MIB)
     content = random.Random(0).randbytes(9 * MIB)
     store.put_object("a", io.BytesIO(content))
     assert store.copy_object("a", "b").endswith("-2")

@@ -203,7 +203,7 @@ def test_a_repeated_submit_makes_no_second_job(machine, batch):
         (408, UnknownOutcomeError),
         (429, TryLaterError),
         (Refusal(403, "Slow down", "rateLimitExceeded"), TryLaterError),
-        (401, RemoteError),
+        (401, TryLaterError),  # The login has worked before.
         (403, RemoteError),
     ],
 )
@@ -222,6 +222,13 @@ def test_each_call_is_made_once_and_its_error_is_classed(machine, batch, fault, 
         with pytest.raises(RemoteError) as caught:
             call()
         assert (caught.type, batch.count(pattern) - before) == (expected, 1), pattern
+
+
+def test_a_login_that_never_worked_fails_at_once(machine, batch):
+    batch.fail(CREATE, 401)
+    with pytest.raises(RemoteError, match="gcloud auth application-default login") as caught:
+        submit(machine)
+    assert caught.type is RemoteError
 
 
 def test_a_job_whose_reply_was_lost_is_adopted(lab, batch):
