@@ -352,7 +352,7 @@ def test_each_task_of_a_batch_job_has_its_own_state(machine, batch):
     refs, batch.page_size = submit(machine, len(expected)), 3
     for task, (state, code, *_) in zip(only(batch).tasks, expected, strict=True):
         task.state, task.code = state, code
-    seen = machine.query([*(ref._replace(id=None) for ref in refs), refs[0]._replace(name="no", launch="no")])
+    seen = machine.query([*(ref._replace(id=None) for ref in refs), refs[0]._replace(name="no", launch="no", id=None)])
     assert [(each.presence, each.cause, each.code) for each in seen.values()] == [row[2:] for row in expected]
     assert [each.id for each in seen.values()] == [ref.id for ref in refs]
 
@@ -424,6 +424,18 @@ def test_a_job_cancelled_in_the_console_is_not_started_again(lab, batch):
     assert driver.wait() != 0
     assert [task.state for task in lab.record.tasks()] == ["cancelled"] * 2
     assert len(batch.jobs) == 1
+
+
+@pytest.mark.parametrize("running", [0, 1])
+def test_a_job_deleted_in_the_console_is_not_bought_again(lab, batch, running):
+    batch.allow(running)
+    tasks, machine = lab.tasks(1, lab.gate()), {"filesystem_grace": 0.5}
+    driver = lab.drive(lab.file(tasks, machine=machine))
+    until(lambda: batch.jobs and len(lab.ran()) == running)
+    batch.delete(*batch.jobs)
+    until(lambda: batch.jobs or driver.poll() is not None)
+    assert not batch.jobs
+    assert [task.state for task in lab.record.tasks()] == ["cancelled"]
 
 
 def test_a_log_is_read_once_in_order_and_holds_only_its_own_task(machine, batch):

@@ -127,6 +127,11 @@ class Batch(Service):
                 if task.state == "PENDING":
                     task.state = "UNEXECUTED"
 
+    def delete(self, name):
+        """Batch stops the job and then forgets it, which may all happen between two looks."""
+        with self.lock:
+            self.cancel(self.jobs.pop(name))
+
     def log(self, job, index, text, time=None):
         with self.lock:
             self.entries.append(

@@ -106,7 +106,7 @@ class GoogleBatch(Machine):
         with self._login.requests(f"look up jobs in {self._parent}"):
             job = self._job(refs[0].launch)
             if job is None:
-                return []
+                return [(ref.name, states.deleted(ref.id)) for ref in refs if ref.id]
             tasks = {} if states.of(job) in ("QUEUED", "SUCCEEDED") else self._tasks(job)
         return [(ref.name, states.observe(f"{ref.launch}:{ref.element}", job, tasks, ref.element)) for ref in refs]
 

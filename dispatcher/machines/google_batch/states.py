@@ -62,6 +62,11 @@ def observe(job_id: str, job: Any, tasks: Mapping[int, Any], index: int) -> Obse
     return Observation(job_id, Presence.RUNNING, "" if state == "RUNNING" else state)
 
 
+def deleted(job_id: str) -> Observation:
+    """Batch keeps a job for 60 days after its end unless somebody deletes it. A new one may just be listed late."""
+    return Observation(job_id, Presence.ENDED, "the job was deleted", Cause.CANCELLED, may_return=True)
+
+
 def _failed(job_id: str, task: Any, cancelled: bool) -> Observation:
     events = list(task.status.status_events)
     event = next((each for each in reversed(events) if each.task_execution.exit_code), events[-1] if events else None)
