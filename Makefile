@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 
-.PHONY: demo quick test slow sites soak campaign by-hand bench docs
+.PHONY: demo quick test slow lowest sites soak campaign by-hand bench docs
 
 demo: $(VENV)/bin/dispatcher
 	$(VENV)/bin/python examples/ising/sweep.py
@@ -14,9 +14,12 @@ quick: $(VENV)/bin/tox
 	NO_SERVICES=1 .tox/check/bin/pytest -n 4 -rfE -m 'not (cloud or site or slow)' $(ARGS) --ignore tests/engine/files \
 		tests/engine tests/record tests/script tests/config tests/helpers tests/views tests/test_api.py
 
-slow: $(VENV)/bin/tox
+slow: lowest
 	$(VENV)/bin/tox --notest
 	.tox/check/bin/pytest -n 4 -m 'slow and not site' $(ARGS)
+
+lowest: $(VENV)/bin/tox
+	$(VENV)/bin/tox -e lowest
 
 sites: $(VENV)/bin/tox
 	$(VENV)/bin/tox --notest

@@ -133,6 +133,17 @@ def test_a_single_sign_on_that_ends_names_the_profiles_own_command(lab, tmp_path
         assert machine.list_jobs("main") == []
 
 
+def test_the_aws_extra_brings_what_a_profile_from_aws_login_needs(lab, tmp_path, monkeypatch, log_in):
+    (tmp_path / "config").write_text("[profile lab]\nlogin_session=arn:aws:iam::123456789012:user/me\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_LOGIN_CACHE_DIRECTORY", str(tmp_path))
+    with configure(lab, "AWSBatch", "Local"):
+        monkeypatch.setenv("AWS_ENDPOINT_URL", lab.batch.url)
+        lab.machine["remote_profile"]["profile"] = "lab"
+        error = error_of(lambda: lab.load_machine().list_jobs("main"))
+    assert type(error) is RemoteError and "login session token" in str(error) and "`aws login" in str(error)
+
+
 def test_a_google_login_that_ends_is_waited_for_and_read_again(lab, monkeypatch):
     from google.oauth2.credentials import Credentials
 
