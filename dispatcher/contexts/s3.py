@@ -8,15 +8,13 @@ import os
 import re
 import shlex
 import urllib.parse
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO, Any, ClassVar
 
 from dargs import Argument
 
-from dispatcher.contexts import aws
-from dispatcher.contexts.retrying import PAUSES, persist
+from dispatcher.config import plugins
+from dispatcher.contexts import aws, s3_demands
 from dispatcher.contexts.store import StoreContext
 from dispatcher.contexts.transfer import BLOCK
 from dispatcher.errors import ConfigError, RemoteError, TryLaterError
@@ -25,6 +23,7 @@ from dispatcher.script import library
 
 _PART = 8 << 20
 _PARTS_IN_FLIGHT = 3
+_MOST_PARTS = 10_000
 _COPIED_PART = 512 << 20  # One request copies at most 5 GB, and must answer in time.
 _MOST_DELETES = 1000
 _SIGNING_PROGRAMS = ("sha256sum", "od", "tr")
@@ -44,26 +43,35 @@ class S3Context(StoreContext):
         if root is None or {".", ".."} & set(parts):
             raise ConfigError(f"remote_root: S3Context needs s3://bucket/prefix, got {self.remote_root!r}")
         self.bucket, self.prefix = root[1], "".join(f"{part}/" for part in parts)
-        self._aws = aws.Connection(self.remote_profile)
+        self._demands = s3_demands.Demands(self.remote_profile)
+        self.connection = aws.Connection(self.remote_profile, self._demands.amend)
+        self._has_versions = False  # A deletion shows it, by leaving a marker.
 
     @classmethod
     def profile_fields(cls) -> list[Argument]:
-        return aws.profile_fields()
+        return [*aws.profile_fields(), *s3_demands.profile_fields()]
 
     @property
     def address(self) -> str:
         return f"s3://{self.bucket}/{self.prefix}".rstrip("/")
 
     def close(self) -> None:
-        self._aws.close()
+        self.connection.close()
 
     def _call(self, operation: str, **arguments: Any) -> Any:
         try:
-            return persist(lambda: self._aws.call("s3", operation, Bucket=self.bucket, **arguments))
+            return self.connection.call("s3", operation, Bucket=self.bucket, **arguments)
         except aws.RefusedError as error:
             if error.code == "NoSuchUpload":  # As when the reply to a first request to complete it was lost.
                 raise TryLaterError(f"{self.address}: {error}") from None
-            raise aws.RefusedError(f"{self.address}: {error}", error.code) from None
+            advice = self._demands.advice_on(error, operation, arguments, self._try)
+            raise aws.RefusedError(f"{self.address}: {error.words}", error.code, advice) from None
+
+    def _try(self, operation: str, **arguments: Any) -> Any:
+        """The reply, or None after any error."""
+        with contextlib.suppress(RemoteError):
+            return self.connection.call("s3", operation, Bucket=self.bucket, **arguments)
+        return None
 
     def prepare(self, run: Run, manifest: bytes) -> None:
         # The SDK follows a bucket to another region, but the jobs' client does not.
@@ -74,77 +82,31 @@ class S3Context(StoreContext):
         super().prepare(run, manifest)
 
     def put_object(self, key: str, content: IO[bytes]) -> None:
-        key, part = self.prefix + key, content.read(_PART)
-        if len(part) < _PART:
-            self._call("put_object", Key=key, Body=part)
-            return
+        self._upload(key, content, _PART)
 
-        def send(number: int, body: bytes) -> dict[str, Any]:
-            reply = self._call("upload_part", PartNumber=number, Body=body, **upload)
-            return {"PartNumber": number, "ETag": reply["ETag"]}
+    def put_sized(self, key: str, content: IO[bytes], size: int) -> None:
+        if size < _PART:  # The transfer manager's threads would double what a small object costs the driver.
+            self._call("put_object", Key=self.prefix + key, Body=content.read())
+        else:
+            self._upload(key, content, max(_PART, size // _MOST_PARTS + 1))
 
-        with self._upload(key) as upload:
-            sent: list[dict[str, Any]] = []
-            flying: deque[Future[dict[str, Any]]] = deque()
-            with ThreadPoolExecutor(_PARTS_IN_FLIGHT) as pool:
-                while part:
-                    number = len(sent) + len(flying) + 1
-                    flying.append(pool.submit(send, number, part))
-                    if len(flying) == _PARTS_IN_FLIGHT:
-                        sent.append(flying.popleft().result())
-                    # An object has at most 10,000 parts, and the stream's length is not known.
-                    part = content.read(_PART << number // 1500)
-            sent += [each.result() for each in flying]
-            self._call("complete_multipart_upload", MultipartUpload={"Parts": sent}, **upload)
+    def _upload(self, key: str, content: IO[bytes], part: int) -> None:
+        self._call("upload_fileobj", Key=self.prefix + key, Fileobj=content, Config=_in_parts(part, _PARTS_IN_FLIGHT))
 
     def copy_object(self, source: str, target: str, version: str | None = None) -> str | None:
         try:
-            head = self._call("head_object", Key=self.prefix + source)
-            if version not in (None, head["ETag"].strip('"')):
-                return None
-            origin = {
-                "CopySource": {"Bucket": self.bucket, "Key": self.prefix + source},
-                "CopySourceIfMatch": head["ETag"],
-            }
-            if head["ContentLength"] <= _COPIED_PART:
-                reply = self._call("copy_object", Key=self.prefix + target, **origin, **self._content_only)
-                made = reply["CopyObjectResult"]
-            else:
-                made = self._copy_in_parts(origin, self.prefix + target, head["ContentLength"])
+            self._call(
+                "copy",
+                CopySource={"Bucket": self.bucket, "Key": self.prefix + source},
+                Key=self.prefix + target,
+                ExtraArgs={"CopySourceIfMatch": f'"{version}"'} if version else {},
+                Config=_in_parts(_COPIED_PART, self.parallel_requests),
+            )
+            return str(self._call("head_object", Key=self.prefix + target)["ETag"]).strip('"')
         except aws.RefusedError as error:
-            if error.code not in ("404", "NoSuchKey", "PreconditionFailed"):
+            if error.code not in ("404", "NoSuchKey", "412", "PreconditionFailed"):
                 raise
             return None
-        return str(made["ETag"]).strip('"')
-
-    @functools.cached_property
-    def _content_only(self) -> dict[str, str]:
-        """To copy tags or annotations, such as a malware scan leaves, would take further permissions."""
-        known = self._aws.shape("s3", "CopyObject").members
-        directives = {"TaggingDirective": "REPLACE", "AnnotationDirective": "EXCLUDE"}
-        return {name: value for name, value in directives.items() if name in known}
-
-    def _copy_in_parts(self, origin: dict[str, Any], key: str, size: int) -> Any:
-        with self._upload(key) as upload:
-
-            def copy(start: int) -> dict[str, Any]:
-                number, span = start // _COPIED_PART + 1, f"bytes={start}-{min(start + _COPIED_PART, size) - 1}"
-                reply = self._call("upload_part_copy", PartNumber=number, CopySourceRange=span, **origin, **upload)
-                return {"PartNumber": number, "ETag": reply["CopyPartResult"]["ETag"]}
-
-            parts = self._each(copy, range(0, size, _COPIED_PART))
-            return self._call("complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload)
-
-    @contextlib.contextmanager
-    def _upload(self, key: str) -> Iterator[dict[str, str]]:
-        """The arguments that name a new upload in parts. If it fails, its parts are removed."""
-        upload = {"Key": key, "UploadId": self._call("create_multipart_upload", Key=key)["UploadId"]}
-        try:
-            yield upload
-        except BaseException:
-            with contextlib.suppress(RemoteError):
-                self._call("abort_multipart_upload", **upload)
-            raise
 
     def create_object(self, key: str, content: bytes) -> None:
         try:
@@ -167,14 +129,14 @@ class S3Context(StoreContext):
         idle_breaks = 0
         while True:
             try:
-                with contextlib.closing(reply["Body"]), self._aws.errors("s3", "get_object"):
+                with contextlib.closing(reply["Body"]), self.connection.errors("s3", "get_object"):
                     for block in reply["Body"].iter_chunks(BLOCK):
                         offset, idle_breaks = offset + len(block), 0
                         yield block
                 return
             except TryLaterError as error:
                 idle_breaks += 1
-                if idle_breaks > len(PAUSES) or "ETag" not in reply:
+                if idle_breaks >= aws.ATTEMPTS or "ETag" not in reply:
                     raise
                 try:
                     reply = self._call("get_object", Key=key, Range=f"bytes={offset}-", IfMatch=reply["ETag"])
@@ -191,21 +153,42 @@ class S3Context(StoreContext):
             more = {"ContinuationToken": page["NextContinuationToken"]}
 
     def delete_objects(self, keys: Sequence[str]) -> None:
-        for start in range(0, len(keys), _MOST_DELETES):
-            objects = [{"Key": self.prefix + key} for key in keys[start : start + _MOST_DELETES]]
-            persist(functools.partial(self._delete, objects))
+        self._delete([{"Key": self.prefix + key} for key in keys], "s3:DeleteObject")
 
-    def _delete(self, objects: list[dict[str, str]]) -> None:
-        """Errors come with HTTP 200. Only the objects that had one are left in the list."""
-        errors = self._call("delete_objects", Delete={"Objects": objects, "Quiet": True}).get("Errors", [])
-        objects[:] = [{"Key": error.get("Key")} for error in errors]
-        for error in errors:
-            message = f"cannot delete s3://{self.bucket}/{error.get('Key')}: {error.get('Message')}"
-            if error.get("Code") in ("InternalError", "SlowDown"):
-                raise TryLaterError(message)
-            raise RemoteError(f"{message} (this takes the permission s3:DeleteObject)")
+    def _delete(self, objects: list[dict[str, str]], permission: str) -> None:
+        for start in range(0, len(objects), _MOST_DELETES):
+            reply = self._call("delete_objects", Delete={"Objects": objects[start : start + _MOST_DELETES]})
+            if any(each.get("DeleteMarker") for each in reply.get("Deleted", ())):
+                self._has_versions = True
+            for error in reply.get("Errors", ()):  # They come with HTTP 200.
+                message = f"cannot delete s3://{self.bucket}/{error.get('Key')}: {error.get('Message')}"
+                if error.get("Code") in ("InternalError", "SlowDown"):
+                    raise TryLaterError(message)
+                is_locked = re.search("object lock|WORM", error.get("Message", ""), re.I)
+                raise RemoteError(message if is_locked else f"{message} (this takes the permission {permission})")
+
+    def keeps_old_versions(self, key: str) -> bool:
+        return self._call("head_object", Key=self.prefix + key).get("VersionId", "null") not in ("null", "")
+
+    def delete_old_versions(self, prefix: str) -> None:
+        if not self._has_versions:  # Any other bucket must not need the permissions.
+            return
+        old, markers, more = [], [], dict[str, str]()
+        while True:
+            page = self._call("list_object_versions", Prefix=self.prefix + prefix, **more)
+            old += [_version(each) for each in page.get("Versions", ()) if not each["IsLatest"]]
+            markers += [_version(each) for each in page.get("DeleteMarkers", ())]
+            if not page.get("IsTruncated"):
+                break
+            more = {name: page[f"Next{name}"] for name in ("KeyMarker", "VersionIdMarker") if page.get(f"Next{name}")}
+        # In this order: without its marker, a version that could not be deleted would be current again.
+        for versions in (old, markers):
+            self._delete(versions, "s3:DeleteObjectVersion")
 
     def site_notes(self) -> list[str]:
+        return [*self._about_aborting(), *self._about_old_versions()]
+
+    def _about_aborting(self) -> list[str]:
         key = f"{self.prefix}dcheck{os.urandom(4).hex()}"
         upload = self._call("create_multipart_upload", Key=key)["UploadId"]
         try:
@@ -216,7 +199,7 @@ class S3Context(StoreContext):
 
     @functools.cached_property
     def _place(self) -> tuple[str, str]:
-        url, region = self._aws.locate("s3")
+        url, region = self.connection.locate("s3")
         return url, "us-east-1" if region == "aws-global" else region
 
     def short_bootstrap(self, launch: Launch) -> str:
@@ -240,10 +223,30 @@ class S3Context(StoreContext):
             "region": region,
             "bucket": self.bucket,
             "prefix": self.prefix,
+            **self._demands.for_reading,
         }
-        values = " ".join(f"_s3_{key}={shlex.quote(value)}" for key, value in settings.items())
         lines = "\n".join(map(library.load, files)).splitlines()
-        return "\n".join([values, *(line.strip() for line in lines)])  # It must fit in a job's command.
+        return "\n".join([_assignments(settings), *(line.strip() for line in lines)])  # It must fit in a job's command.
 
     def client_script(self) -> str:
-        return "\n".join([self.fetch_script(), f"_s3_part_mib={self.job_part_mib}", library.load("s3_write.sh")])
+        settings = {"part_mib": str(self.job_part_mib), **self._demands.for_writing}
+        return "\n".join([self.fetch_script(), _assignments(settings), library.load("s3_write.sh")])
+
+
+def _version(listed: Mapping[str, Any]) -> dict[str, str]:
+    return {"Key": listed["Key"], "VersionId": listed["VersionId"]}
+
+
+def _assignments(settings: Mapping[str, str]) -> str:
+    return " ".join(f"_s3_{key}={shlex.quote(value)}" for key, value in settings.items())
+
+
+def _in_parts(size: int, at_once: int) -> Any:
+    config = plugins.require("boto3.s3.transfer", "aws").TransferConfig(
+        multipart_threshold=size,
+        multipart_chunksize=size,
+        max_concurrency=at_once,
+        preferred_transfer_client="classic",  # The other one goes round the client, and its settings.
+    )
+    config.max_in_memory_upload_chunks = at_once
+    return config

@@ -21,6 +21,7 @@ from dispatcher.contexts.shelf import Cache, Shelf, Source
 from dispatcher.contexts.store_cache import StoreCache
 from dispatcher.contexts.store_leftovers import StoreLeftovers
 from dispatcher.contexts.transfer import BLOCK, Inbox, Outbox
+from dispatcher.errors import RemoteError, TryLaterError
 from dispatcher.helpers import paths
 from dispatcher.helpers.lookup import Patterns
 from dispatcher.helpers.paths import RECORD_FOLDER
@@ -31,6 +32,7 @@ from dispatcher.script.render import to_keep
 
 _FEW = 3  # Up to this many objects, asking for each beats listing them.
 _SCRATCH = "$DISPATCHER_SCRATCH"
+_KEEPS_OLD_VERSIONS = "keeps-old-versions"  # For store_pace.sh.
 
 
 class StoreContext(ObjectStore):
@@ -72,6 +74,27 @@ class StoreContext(ObjectStore):
 
     def prepare(self, run: Run, manifest: bytes) -> None:
         self.write(run, {MANIFEST: manifest})
+        if self.keeps_old_versions(f"{run.id}/{MANIFEST}"):
+            self.write(run, {_KEEPS_OLD_VERSIONS: b""})
+
+    def _about_old_versions(self) -> list[str]:
+        """Notes for `check`."""
+        key = f"dcheck{os.urandom(4).hex()}"
+        self.put_object(key, io.BytesIO(b""))
+        try:
+            are_kept = self.keeps_old_versions(key)
+        finally:
+            self.delete_objects([key])
+        if not are_kept:
+            return []
+        notes = ["the bucket keeps and bills what is replaced, so large checkpoints and logs are stored less often"]
+        try:
+            self.delete_old_versions(key)
+        except TryLaterError:
+            raise
+        except RemoteError as error:
+            notes.append(f"cleaning cannot delete a run's old versions: {error}")
+        return notes
 
     def siblings(self, run: Run) -> list[str]:
         return sorted({key.partition("/")[0] for key, _ in self.list_objects(run.id)})
@@ -80,7 +103,7 @@ class StoreContext(ObjectStore):
         return sorted(name.partition("/")[2] for name in self._sizes(run, folder + "/"))
 
     def write(self, run: Run, files: Mapping[str, bytes]) -> None:
-        self._each(lambda name: self.put_object(f"{run.id}/{name}", io.BytesIO(files[name])), files)
+        self._each(lambda name: self.put_sized(f"{run.id}/{name}", io.BytesIO(files[name]), len(files[name])), files)
 
     def create(self, run: Run, names: Sequence[str], content: bytes) -> dict[str, bytes]:
         self._each(lambda name: self.create_object(f"{run.id}/{name}", content), names)
@@ -115,8 +138,9 @@ class StoreContext(ObjectStore):
 
         def send(name: str) -> None:
             # One that is there may count on the shelf for a file that is no longer put there. Its size tells.
-            if name not in there or there[name] != archive.size_of(_entries(packs[name], outbox)):
-                self.put_object(f"{run.id}/{name}", archive.reader(archive.pack(_entries(packs[name], outbox))))
+            size = archive.size_of(_entries(packs[name], outbox))
+            if there.get(name) != size:
+                self.put_sized(f"{run.id}/{name}", archive.reader(archive.pack(_entries(packs[name], outbox))), size)
 
         self._each(send, packs)
 
@@ -179,6 +203,7 @@ class StoreContext(ObjectStore):
         # The manifest goes first: without it a late copy of a job runs nothing.
         self.delete_objects([f"{run.id}/{MANIFEST}"])
         self.delete_objects([key for key, _ in self.list_objects(run.id + "/")])
+        self._drop_old_versions(run.id + "/")
 
     def mark_success(self, run: Run, name: str, present: bool) -> None:
         if present:
@@ -216,7 +241,9 @@ class StoreContext(ObjectStore):
             f"_dp_prefix={launch.run.id} _dp_tree_id={launch.tree} _dp_common={common} "
             f"_dp_common_outputs=({to_keep(launch.backward_common)}) _dp_long_log={LONG_LOG}"
         )
-        hooks = ["tar.sh", "made.sh", "store.sh", "store_checkpoints.sh", *(["store_pool.sh"] if launch.seat else [])]
+        hooks = ["tar.sh", "made.sh", "store.sh", "store_pace.sh", "store_checkpoints.sh"]
+        if launch.seat:
+            hooks.append("store_pool.sh")
         if launch.cache_size:
             settings += f" _dp_cache_size={launch.cache_size}"
             hooks.append("store_cache.sh")
@@ -234,7 +261,8 @@ class _Shelf(Shelf):
 
     def stock(self, run: Run, sources: Sequence[Source], outbox: Outbox) -> None:
         def send(source: Source) -> None:
-            self._store.put_object(f"{run.id}/inputs/{source.file.digest}", archive.reader(outbox.blocks(*source)))
+            content = archive.reader(outbox.blocks(*source))
+            self._store.put_sized(f"{run.id}/inputs/{source.file.digest}", content, source.file.size)
 
         self._store._each(send, sources)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -116,6 +117,18 @@ def test_a_vm_can_be_in_a_private_network(machine, batch, options, project, netw
     ]
 
 
+@pytest.mark.parametrize("kind", ["c4-standard-4", "c4a-highmem-8", "n4d-standard-2", "e2-standard-4", "n2d-highcpu-4"])
+def test_a_vm_gets_a_boot_disk_that_its_machine_type_takes(machine, kind):
+    (seen,) = machine.query(submit(machine, machine_type=kind)).values()
+    assert (seen.presence, seen.reason) == (Presence.WAITING, "QUEUED")
+
+
+def test_the_boot_disks_type_can_be_chosen(machine, batch):
+    submit(machine, boot_disk="50G", boot_disk_type="pd-ssd")
+    (instance,) = only(batch).definition["allocationPolicy"]["instances"]
+    assert instance["policy"]["bootDisk"] == {"type": "pd-ssd", "sizeGb": "50"}
+
+
 def test_check_names_a_missing_permission(machine, batch):
     resources = launch().resources
     assert machine.site_notes(resources) == []
@@ -190,7 +203,7 @@ def test_a_repeated_submit_makes_no_second_job(machine, batch):
         (408, UnknownOutcomeError),
         (429, TryLaterError),
         (Refusal(403, "Slow down", "rateLimitExceeded"), TryLaterError),
-        (401, RemoteError),
+        (401, TryLaterError),  # The login has worked before.
         (403, RemoteError),
     ],
 )
@@ -209,6 +222,13 @@ def test_each_call_is_made_once_and_its_error_is_classed(machine, batch, fault, 
         with pytest.raises(RemoteError) as caught:
             call()
         assert (caught.type, batch.count(pattern) - before) == (expected, 1), pattern
+
+
+def test_a_login_that_never_worked_fails_at_once(machine, batch):
+    batch.fail(CREATE, 401)
+    with pytest.raises(RemoteError, match="gcloud auth application-default login") as caught:
+        submit(machine)
+    assert caught.type is RemoteError
 
 
 def test_a_job_whose_reply_was_lost_is_adopted(lab, batch):
@@ -247,6 +267,14 @@ def test_throttling_by_batch_and_by_the_bucket_is_waited_out(lab, cloud):
     lab.run(lab.tasks(2), machine={"retry_count": 0})
     assert lab.ran() == {"t0": 1, "t1": 1}
     assert cloud.batch.count(CREATE) == 2
+
+
+def test_a_pools_hint_that_the_bucket_throttles_is_not_sent_again(lab, cloud):
+    cloud.storage.fail(r"PUT \S+/pools/", 429, times=4)
+    lab.run(lab.tasks(1), {"pool": True}, {"retry_count": 0})
+    hints = [line for line in cloud.storage.requests if re.match(r"PUT \S+/pools/", line)]
+    assert lab.ran() == {"t0": 1} and len(hints) == len(set(hints)) > 0
+    assert cloud.batch.entries == []
 
 
 def test_a_refused_job_stops_the_run_with_batchs_words(lab, batch):
@@ -324,7 +352,7 @@ def test_each_task_of_a_batch_job_has_its_own_state(machine, batch):
     refs, batch.page_size = submit(machine, len(expected)), 3
     for task, (state, code, *_) in zip(only(batch).tasks, expected, strict=True):
         task.state, task.code = state, code
-    seen = machine.query([*(ref._replace(id=None) for ref in refs), refs[0]._replace(name="no", launch="no")])
+    seen = machine.query([*(ref._replace(id=None) for ref in refs), refs[0]._replace(name="no", launch="no", id=None)])
     assert [(each.presence, each.cause, each.code) for each in seen.values()] == [row[2:] for row in expected]
     assert [each.id for each in seen.values()] == [ref.id for ref in refs]
 
@@ -396,6 +424,18 @@ def test_a_job_cancelled_in_the_console_is_not_started_again(lab, batch):
     assert driver.wait() != 0
     assert [task.state for task in lab.record.tasks()] == ["cancelled"] * 2
     assert len(batch.jobs) == 1
+
+
+@pytest.mark.parametrize("running", [0, 1])
+def test_a_job_deleted_in_the_console_is_not_bought_again(lab, batch, running):
+    batch.allow(running)
+    tasks, machine = lab.tasks(1, lab.gate()), {"filesystem_grace": 0.5}
+    driver = lab.drive(lab.file(tasks, machine=machine))
+    until(lambda: batch.jobs and len(lab.ran()) == running)
+    batch.delete(*batch.jobs)
+    until(lambda: batch.jobs or driver.poll() is not None)
+    assert not batch.jobs
+    assert [task.state for task in lab.record.tasks()] == ["cancelled"]
 
 
 def test_a_log_is_read_once_in_order_and_holds_only_its_own_task(machine, batch):

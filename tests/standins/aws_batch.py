@@ -37,6 +37,11 @@ MOST_VCPUS = 64
 ELSEWHERE = ("ml.p2.xlarge",)  # Instance types that only other regions have.
 TRAINING_LOGS = "/aws/sagemaker/TrainingJobs"
 FROM_SAGEMAKER = "Received status from SageMaker: "
+PULL_LIMIT = (
+    "CannotPullContainerError: ref pull has been retried 5 time(s): failed to copy: httpReadSeeker: failed open: "
+    "unexpected status code: 429 Too Many Requests - Server message: toomanyrequests: You have reached your pull "
+    "rate limit."
+)
 
 
 class Refusal(Exception):
@@ -115,8 +120,10 @@ class Batch:
         self.late = 0
         self.noise = 0  # The share of all calls that are throttled or fail.
         self.denied = set()  # IAM actions.
+        self.expired = set()  # Session tokens.
         self.log_reads_a_second = None
         self.instance_quota = None  # Of SageMaker.
+        self.refused_pulls = 0  # How many more jobs meet the registry's limit.
         self._random = random.Random(0)
         self.page = 1000
         self.log_epoch = 0  # Raising it expires every token.
@@ -234,6 +241,8 @@ class Batch:
                 each.state, each.reason = "FAILED", "Container Overrides length must be at most 8192"
             elif job.reason:
                 each.state = "RUNNABLE"
+            elif self.refused_pulls:
+                each.state, each.reason, self.refused_pulls = "FAILED", PULL_LIMIT, self.refused_pulls - 1
             else:
                 self._start(each)
         return {"jobId": job.id, "jobName": job.name}
@@ -454,6 +463,7 @@ class Batch:
 FAULTS = {
     "throttle": ("Too Many Requests", "TooManyRequestsException", 429),
     "error": ("Internal failure", "ServerException", 500),
+    "expired": ("The security token included in the request is expired", "ExpiredTokenException", 403),
     "denied": ("The security token included in the request is invalid.", "UnrecognizedClientException", 403),
 }
 
@@ -505,6 +515,7 @@ class _Handler(BaseHTTPRequestHandler):
         operation = (self.headers["X-Amz-Target"] or self.path).replace(".", "/").rpartition("/")[2].lower()
         try:
             require("Credential=testing/" in self.headers.get("Authorization", ""), *FAULTS["denied"])
+            require(self.headers["X-Amz-Security-Token"] not in self.server.batch.expired, *FAULTS["expired"])
             status, reply = 200, self.server.batch.handle(operation, json.loads(body), len(body))
         except Refusal as refusal:
             status, reply = refusal.status, {"__type": refusal.code, "message": refusal.message}

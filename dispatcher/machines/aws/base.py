@@ -14,6 +14,7 @@ from dargs import Argument
 
 from dispatcher.config.checking import Option, at_least
 from dispatcher.contexts import aws
+from dispatcher.contexts.s3 import S3Context
 from dispatcher.errors import ConfigError, TryLaterError, UnknownOutcomeError
 from dispatcher.machines.aws import cloudwatch, definition
 from dispatcher.machines.base import Machine
@@ -40,7 +41,8 @@ _CAUSES = {
     r"^(?!.*AlgorithmError).*ResourceLimitExceeded": Cause.NO_ROOM,
     r"^Host EC2|Spot Task was interrupted|^(?!.*AlgorithmError).*(?i:preempt)": Cause.PREEMPTED,
     r"duration exceeded timeout|MaxRuntimeExceeded": Cause.TIME_LIMIT,
-    r"OutOfMemoryError: Container killed|OOMKilled|instance type with more memory": Cause.OUT_OF_MEMORY,
+    r"OutOfMemoryError: [Cc]ontainer killed|OOMKilled|instance type with more memory": Cause.OUT_OF_MEMORY,
+    r"CannotPullContainerError.*(?i:too ?many ?requests|pull rate limit)": Cause.NO_ROOM,
     r"Cannot\w+ContainerError|ResourceInitializationError|Container Overrides length": Cause.SETUP,
 }
 
@@ -60,7 +62,8 @@ class BatchQueue(Machine):
 
     @functools.cached_property
     def connection(self) -> aws.Connection:
-        return aws.Connection(self.remote_profile)
+        """The bucket's own, so that credentials which have worked for either are waited for by both."""
+        return self.context.connection if isinstance(self.context, S3Context) else aws.Connection(self.remote_profile)
 
     @classmethod
     def profile_fields(cls) -> list[Argument]:
@@ -110,7 +113,7 @@ class BatchQueue(Machine):
             shareIdentifier=options["share_identifier"] or None,
             tags={str(key): str(value) for key, value in options["tags"].items()} or None,
         )
-        reply = self.connection.call("batch", operation, **{k: v for k, v in request.items() if v is not None})
+        reply = self.connection.submit(operation, **{k: v for k, v in request.items() if v is not None})
         if not reply.get("jobId"):
             raise UnknownOutcomeError(f"AWS Batch ({operation}): the reply holds no job id")
         return str(reply["jobId"])
