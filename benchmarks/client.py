@@ -27,6 +27,8 @@ def dispatch(package, workload):
     ]
     for task, seconds in zip(tasks, workload["expected"], strict=False):
         task.expected_time = seconds
+    for task in tasks if workload["cpus"] else ():
+        task.cpus = workload["cpus"]
     api.Submission(
         "work",
         api.Machine.load_from_dict(workload["machine"]),

@@ -88,6 +88,7 @@ class Workload:
     machine: dict | None = None  # In the place of the three above.
     commands: list = field(default_factory=lambda: ["cat in > out"])
     expected: list = field(default_factory=list)  # Each task's expected_time.
+    cpus: int | None = None  # Each task's share.
     mebibytes: int = 0
     options: dict = field(default_factory=lambda: {"check_interval": 1})
 

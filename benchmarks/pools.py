@@ -2,14 +2,18 @@
 
 import contextlib
 import itertools
+import os
 import random
 import resource
+import statistics
 import subprocess
 import threading
 import time
+from unittest import mock
 
 from benchmarks import cluster, dealers
 from benchmarks.measuring import Workload, figure, side_by_side, timed
+from dispatcher.record.record import records_in
 
 RELEASES = (0, 0, 2, 4, 8, 15, 30, 60)
 POOL = {"pool": True, "max_jobs": 2}
@@ -101,6 +105,30 @@ def many_in_a_pool(arguments):
     figure("times as much", pooled / without, "x", most=1.15)
 
 
+def three_nodes(arguments):
+    """48 tasks of 2 s and one CPU, in one Slurm job of three nodes with four CPUs each"""
+    site = subprocess.run([cluster.ROOT / "tests/sites/services/slurm-nodes", "path"], capture_output=True, text=True)
+    if site.returncode:
+        raise cluster.NoClusterError("this needs `tests/sites/services/slurm-nodes up`, and root")
+    resources = {"number_node": 3, "cpu_per_node": 4, "pool": True, "max_jobs": 1}
+    command, times = "sleep 2; cat in > out", []
+    for _ in range(arguments.repeats):
+        with (
+            cluster.scratch() as folder,
+            mock.patch.dict(os.environ, PATH=f"{site.stdout.strip()}:{os.environ['PATH']}"),
+        ):
+            machine = {"batch_type": "Slurm", "context_type": "LocalContext", "remote_root": str(folder / "remote")}
+            workload = Workload(48, resources, machine=machine, commands=[command], cpus=1)
+            workload.write(folder)
+            timed(workload.command("dispatcher"), folder)
+            workload.check(folder)
+            (record,) = records_in(folder / "work")
+            (job,) = record.state.jobs.values()
+            times.append(job.exit.time - job.began)
+    figure("from the job's start to its end", statistics.median(times), "s")
+    figure("times the ideal", statistics.median(times) / (48 * 2 / 12), "x", most=1.3)
+
+
 def large_pool(arguments):
     """Up to 1,000 real dealers that draw on 100 tasks each, with simulated slots"""
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
@@ -112,4 +140,4 @@ def large_pool(arguments):
     figure("operations with 1,000 jobs against 10", costs[1000].operations / costs[10].operations, "x", most=1.25)
 
 
-WORKLOADS = (busy_queue, walltime, longest_first, many_in_a_pool, large_pool)
+WORKLOADS = (busy_queue, walltime, longest_first, many_in_a_pool, three_nodes, large_pool)

@@ -28,6 +28,7 @@ class Cause(str, Enum):
     APPEND = "append_script failed"
     TIME_LIMIT = "time limit"
     OUT_OF_MEMORY = "out of memory"
+    OUT_OF_DISK = "out of scratch space"
     PREEMPTED = "preempted"
     NODE_FAILURE = "node failure"
     CANCELLED = "cancelled"

@@ -10,7 +10,7 @@ class Defaults(NamedTuple):
     retry_from: str  # Whether a retry starts afresh, or in the folder as the attempt before it left it.
     stale_outputs: str  # What becomes of the files that only an edited task's old version made.
     allow_absent: bool  # Where dpdispatcher never looked, a listed file that is not there is only a warning.
-    allow_slips: bool  # A repeated or unknown key, or a directive without its prefix, is only a warning.
+    allow_slips: bool  # A repeated or unknown key, or a directive that is ignored, is only a warning.
     allow_overlaps: bool  # Tasks may share outputs, build on a file that has an output's name, and rewrite inputs.
 
 

@@ -35,7 +35,7 @@ _LOGINS = {
 _CAUSES = {
     "OOMKilled": Cause.OUT_OF_MEMORY,
     "DeadlineExceeded": Cause.TIME_LIMIT,
-    f"{OVER_SCRATCH_LIMIT}(?s:.*)": Cause.UNSCHEDULABLE,  # Another pod would get the same limit.
+    f"{OVER_SCRATCH_LIMIT}(?s:.*)": Cause.OUT_OF_DISK,
     "Evicted|Preempting": Cause.PREEMPTED,
     r"NodeLost|NodeShutdown|Shutdown|Terminated|NodeAffinity|OutOf\S+|UnexpectedAdmissionError": Cause.NODE_FAILURE,
     "ContainerStatusUnknown": Cause.NODE_FAILURE,

@@ -30,9 +30,18 @@ def test_a_result_replaces_a_link_and_is_never_written_through_one(lab):
     os.symlink(lab.root / "outside", lab.work / "t0/data")
     with pytest.raises(DispatcherError, match="outside the work dir"):
         lab.run([task])
+    assert not lab.ran()
     (lab.work / "t0/data").unlink()
     lab.run([task])
     assert ((lab.root / "outside/file").read_text(), lab.read("t0/out"), lab.ran()) == ("mine", "t0", {"t0": 1})
+
+
+def test_a_folder_behind_a_link_that_goes_out_and_comes_back_gets_its_results(lab):
+    (frame := lab.root / "data/frames/0").mkdir(parents=True)
+    (frame / "in").write_text("0")
+    os.symlink(lab.root / "data", lab.work / "set")
+    lab.run([Task("cd set/frames/0; mkdir OUT; cat in >OUT/energy", ".", ["set/frames/0/"], ["set/frames/0/"])])
+    assert (frame / "OUT/energy").read_text() == "0"
 
 
 def test_the_record_and_the_remote_root_are_no_inputs(lab):

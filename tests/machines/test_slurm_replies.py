@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from dispatcher import Machine
 from dispatcher.model import Cause, Presence, Run
 from tests.machines.test_scheduler_replies import job, saying
 
@@ -68,3 +69,23 @@ def test_without_accounting_sacct_is_asked_once(forgetful, tmp_path):
 )
 def test_only_the_cancel_of_a_job_is_one(line, cause, tmp_path):
     assert saying("Slurm", tmp_path).explain(line) is cause
+
+
+@pytest.mark.parametrize(
+    ("reason", "nodes_down", "is_hopeless"),
+    [
+        ("QOSMaxCpuPerNode", 0, True),
+        ("AssocMaxGRESPerNode", 0, True),
+        ("MaxMemPerLimit", 0, True),
+        ("QOSMaxNodePerUserLimit", 0, False),
+        ("PartitionNodeLimit", 0, True),
+        ("PartitionNodeLimit", 2, False),
+    ],
+)
+def test_a_job_is_given_up_only_for_a_reason_that_cannot_pass(tmp_path, monkeypatch, reason, nodes_down, is_hopeless):
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    for name, reply in {"sinfo": f"nodes|{nodes_down}", "squeue": f"job|1|PENDING|{reason}|q|d0123456789|x"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\necho '{reply}'\n")
+        (tmp_path / name).chmod(0o755)
+    (seen,) = Machine("Slurm").query(jobs(tmp_path, "1")).values()
+    assert (seen.cause is Cause.UNSCHEDULABLE and not seen.may_return) == is_hopeless

@@ -1,6 +1,7 @@
 """`resources.container`, on the real Apptainer."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -105,6 +106,20 @@ def test_signals_reach_the_task_which_can_still_use_its_image(boxed, signal, res
     with pytest.raises(TasksFailedError) as caught:
         boxed.run([Task(save, "t")], resources)
     assert (caught.value.failures[0].cause, boxed.ran()) == (cause, {"bash": 1})
+
+
+def test_a_warning_spares_the_program_that_mounts_the_image(boxed, images, monkeypatch):
+    """Apptainer kept it in the task's process group until 1.4.5."""
+    spy_on_apptainer(boxed, images, monkeypatch)
+    helper = shutil.copy("/bin/bash", boxed.root / "squashfuse_ll")
+    mount = f"{helper} -c 'while echo >>{boxed.shared}/mounted; do read -t 0.1 <> <(:); done' &\nexec "
+    (boxed.root / "bin/apptainer").write_text(
+        (boxed.root / "bin/apptainer").read_text().replace("\nexec ", f"\n{mount}")
+    )
+    use_it = f"rm {boxed.shared}/mounted; sleep 1; [ -e {boxed.shared}/mounted ] && {boxed.note('saved')}"
+    with pytest.raises(TasksFailedError):
+        boxed.run([Task(f"trap '{use_it}; exit' USR1; {boxed.gate()}", "t")], {"walltime": "20s", "warn_before": 17})
+    assert boxed.ran() == {"saved": 1}
 
 
 def test_a_uri_is_pulled_once_for_all_jobs(boxed, images, monkeypatch):

@@ -24,13 +24,18 @@ def require_prospects(driver: Driver, listed: Sequence[TaskSpec], to_run: Sequen
     if driver.site.holding.has_copies and to_run and not request.allows_absent_outputs:
         landings = _Landings(str(request.work_dir), listed)
         for spec in to_run:
-            for pattern in (each for each in spec.outputs if not paths.covers(spec.forward, each)):
+            for pattern in (each for each in spec.outputs if not _may_be_inputs(each, spec.forward)):
                 if trouble := landings.trouble_with(paths.join(spec.folder, paths.fixed_part(pattern))):
                     raise ConfigError(f"the output {pattern} of {describe(spec)} could not come home: {trouble}")
-        for pattern in (each for each in request.backward_common if not paths.covers(request.forward_common, each)):
+        for pattern in (each for each in request.backward_common if not _may_be_inputs(each, request.forward_common)):
             if trouble := landings.trouble_with(paths.fixed_part(pattern)):
                 raise ConfigError(f"backward_common_files {pattern} could not come home: {trouble}")
     _require_safe_appends(driver, to_run)
+
+
+def _may_be_inputs(pattern: str, forward: Sequence[str]) -> bool:
+    """Those need not come home if they stay as they are."""
+    return paths.covers(forward, pattern) or any(paths.covers([pattern], each) for each in forward)
 
 
 class _Landings:

@@ -99,6 +99,8 @@ def _is_alike(one: Failure, other: Failure) -> bool:
 def _is_hopeless(failure: Failure, policy: Policy) -> bool:
     if failure.cause is Cause.EXIT and failure.code in policy.no_retry_on:
         return True
+    if failure.cause is Cause.OUT_OF_DISK:  # Its next job would get the same limit.
+        return True
     return failure.cause in (Cause.EXIT, Cause.MISSING_OUTPUT) and 0 < policy.max_same_failures <= failure.repeats
 
 

@@ -56,7 +56,7 @@ def observe(job: Json, reasons: Mapping[str, str]) -> Observation:
     has_live_workers = may_hide_a_failure(job)
     if status == "FAILED" or (causes and (status == "SUCCEEDED" or has_live_workers)):
         cause = next((each for each in causes if each is not Cause.EXIT), Cause.EXIT)
-        if cause is Cause.UNSCHEDULABLE:
+        if cause is Cause.OUT_OF_DISK:
             notes.append(pods.MORE_SCRATCH)
         # Workers that have outlived the job must be stopped before its task runs again.
         outlived = bool(alive) or has_live_workers
