@@ -32,6 +32,7 @@ def _script(folder):
     text = "\n".join(
         [
             "_dp_fetch_list() { :; }",
+            library.load("shared_disk.sh"),
             library.load("dealer.sh"),
             library.load("pool.sh"),
             "_dp_event() { taken=$((taken + 1)); }",
@@ -40,7 +41,7 @@ def _script(folder):
     for hook, line in counting.items():
         text = text.replace(f"{hook}() {{", f"{hook}() {{ {line};")
     lines = [
-        f"_dp_run={folder} _dp_tmp={folder} _dp_pool=p _dp_seat=$1 _dp_name=d$1 _dp_slots=1",
+        f"_dp_run={folder} _dp_tmp={folder} _dp_pool=p _dp_seat=$1 _dp_name=d$1 _dp_slots=1 _dp_nodes=1",
         "_dp_patience=5 _dp_deadline=0 _dp_node_cpus=0 taken=0",
         "RANDOM=$1",
         "_dp_deal 196<&0",

@@ -97,7 +97,7 @@ GOLDEN = {
 OWN = {
     "PBS": ["#PBS -l select=1:ncpus=9,walltime=1:00:00 # short", "#PBS -q a -N b -A c", "#PBS -j n", "#PBS -o x"],
     "Torque": ["#PBS -lnodes=1:ppn=9", "#PBS -l pmem=1gb -l walltime=9", "#PBS -q a -N b -A c -j n -o x"],
-    "SGE": ["true", "#$ -S /bin/sh -N b -q a -A c -o x -e y -wd /", "#$ -pe smp 2", "#$ -l h_rt=9,mem_free=1G"],
+    "SGE": ["#$ -S /bin/sh -N b -q a -A c -o x -e y -wd /", "#$ -pe smp 2", "#$ -l h_rt=9,mem_free=1G", "true"],
     "LSF": ["#BSUB -n 1 -q a -J b -W 1 -P c -oo x -eo y", '#BSUB -R "rusage[mem=1] span[hosts=1]"'],
     "JH_UniScheduler": ["#JSUB -n 1 -q a -J b -W 1 -P c -o x -e y -M 1\n#JSUB -R span[hosts=1] -gpgpu 1"],
     "Fugaku": ['#PJM --rsc-list "node=1,rscgrp=a,elapse=9,node-mem=1Gi"', "#PJM --mpi max-proc-per-node=1 -g c -o x"],

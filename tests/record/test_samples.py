@@ -35,7 +35,7 @@ def relocate(path, lab):
 
 
 def relocate_manifests(lab):
-    home = dict(zip(["host", "work_dir", "identity"], Home.of(lab.work), strict=True))
+    home = dict(zip(["host", "work_dir", "identity"], Home.of(lab.work)[:3], strict=True))
     for path in lab.root.glob("**/manifest.json"):
         path.write_text(json.dumps({**json.loads(path.read_text()), **home}))
 

@@ -112,7 +112,7 @@ def test_a_warning_spares_the_program_that_mounts_the_image(boxed, images, monke
     """Apptainer kept it in the task's process group until 1.4.5."""
     spy_on_apptainer(boxed, images, monkeypatch)
     helper = shutil.copy("/bin/bash", boxed.root / "squashfuse_ll")
-    mount = f"{helper} -c 'while echo >>{boxed.shared}/mounted; do read -t 0.1 <> <(:); done' &\nexec "
+    mount = f"{helper} -c 'while kill -0 $PPID && echo >>{boxed.shared}/mounted; do read -t 0.1 <> <(:); done' &\nexec "
     (boxed.root / "bin/apptainer").write_text(
         (boxed.root / "bin/apptainer").read_text().replace("\nexec ", f"\n{mount}")
     )

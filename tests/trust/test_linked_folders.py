@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dispatcher import Task, TasksFailedError
+from dispatcher import ConfigError, Task, TasksFailedError
 
 
 @pytest.fixture
@@ -42,8 +42,9 @@ def test_a_file_in_the_way_is_set_aside_across_disks(lab, disk):
 def test_a_link_inside_a_linked_folder_leads_no_further(lab, disk):
     (lab.shared / "private").mkdir()
     (disk / "d").symlink_to(lab.shared / "private")
-    with pytest.raises(TasksFailedError, match="is a link to"):
-        lab.run([lab.task("t", command="mkdir d; echo x >d/x", outputs=["d/x"])], machine={"retry_count": 0})
+    for output, error in (("d/x", ConfigError), ("*/x", TasksFailedError)):
+        with pytest.raises(error, match="is a link to"):
+            lab.run([lab.task("t", command="mkdir d; echo x >d/x", outputs=[output])], machine={"retry_count": 0})
     assert not list((lab.shared / "private").iterdir())
 
 

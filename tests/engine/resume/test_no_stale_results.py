@@ -66,7 +66,7 @@ def test_in_place_an_output_that_was_not_written_again_is_missing(lazy):
 def test_a_large_file_of_a_broken_download_does_not_pass_for_the_next_versions(lab):
     configure(lab, "Shell", "SSH")
     big = "{ cat in; head -c 17000000 /dev/zero; } >big"
-    tasks = [lab.task("a", big, "mkdir -p d; cat in >d/out", outputs=["big", "d/out"])]
+    tasks = [lab.task("a", big, "mkdir -p d; cat in >d/out", outputs=["big", "d*/out"])]  # No look ahead sees that.
     (lab.work / "a/d").symlink_to(lab.shared)
     with pytest.raises(DispatcherError, match="a/d"):
         lab.run(tasks)
