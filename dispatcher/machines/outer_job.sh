@@ -5,7 +5,7 @@
 forget_outer_job() {
     local name outer=''
     if [[ $_DP_TMP ]]; then SLURM_PROLOG=$_DP_OWN_PROLOG; [[ $SLURM_PROLOG ]] || unset SLURM_PROLOG; fi
-    unset _DP_TMP _DP_SLOT _DP_OWN_PROLOG _DP_OWN_TASK_PROLOG _DP_GRES DISPATCHER_{JOB,TASK_INDEX,ATTEMPT,CPUS,DEADLINE}
+    unset _DP_TMP _DP_SLOT _DP_OWN_PROLOG _DP_OWN_TASK_PROLOG DISPATCHER_{JOB,TASK_INDEX,ATTEMPT,CPUS,DEADLINE}
     if [[ $SLURM_JOB_ID$SLURM_JOBID ]]; then
         outer=1
         for name in "${!SLURM_@}"; do

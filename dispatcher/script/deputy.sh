@@ -47,7 +47,7 @@ _dp_become_deputy() {
         unset TMOUT
         # shellcheck disable=SC2016
         "$BASH" -c 'echo $PPID' >|"$_dp_tmp/reader"
-        echo ready >&190
+        echo "ready $_dp_node_gpus" >&190
         exec 190>&-
         while IFS= read -r -d '' -u 189 word; do
             case $word in

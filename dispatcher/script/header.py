@@ -10,7 +10,7 @@ from dispatcher.config.checking import Checker
 from dispatcher.errors import ConfigError
 from dispatcher.resources import Resources
 
-_PREFIXES = ("#SBATCH", "#PBS", "#BSUB", "#JSUB", "#PJM", "#$", "#CONDOR")
+_PREFIXES = ("#$", "#CONDOR")  # And any word in capitals before an option.
 _ALSO_READ = {("#SBATCH", "#PBS"), ("#SBATCH", "#BSUB")}
 
 
@@ -34,24 +34,23 @@ def user_lines(resources: Resources) -> list[str]:
 
 def in_effect(entries: Iterable[str], prefix: str) -> list[str]:
     """A header's lines, with each directive as the scheduler needs it: behind its prefix, and before any command."""
-    head, rest = list[str](), list[str]()
-    for entry in entries:
-        is_in_a_document = False
-        for line in entry.replace("\r\n", "\n").rstrip("\r").split("\n"):
-            is_part_of_a_command = is_in_a_document or (bool(rest) and rest[-1].endswith("\\"))
-            if prefix and not is_part_of_a_command and (directive := _as_directive(line, prefix)):
-                head.append(directive)
-            elif rest or line.strip()[:1] not in ("", "#"):
-                rest.append(line)
-                is_in_a_document |= re.search(r"(?<!<)<<(?!<)", line) is not None
-            else:
-                head.append(line)
+    head, rest, end_of_document = list[str](), list[str](), None
+    for line in "\n".join(entry.replace("\r\n", "\n").rstrip("\r") for entry in entries).split("\n"):
+        is_part_of_a_command = end_of_document or (rest and rest[-1].endswith("\\"))
+        if prefix and not is_part_of_a_command and (directive := _as_directive(line, prefix)):
+            head.append(directive)
+        else:
+            (rest if rest or line.strip()[:1] not in ("", "#") else head).append(line)
+        if end_of_document:
+            end_of_document = None if line.strip() == end_of_document else end_of_document
+        elif not line.startswith("#") and (document := re.search(r"(?<!<)<<-?\s*['\"\\]?(\w+)", line)):
+            end_of_document = document[1]
     return head + rest
 
 
 def _as_directive(line: str, prefix: str) -> str | None:
     """`# SBATCH` and `##SBATCH` are how people switch one off."""
-    if re.match(rf"{re.escape(prefix)}\s", line):
+    if re.match(rf"{re.escape(prefix)}[ \t]", line):
         return line
     found = re.fullmatch(rf"\s*(?:#?{re.escape(prefix[1:])}(?:\s+|(?=-))|(?=-))(\S.*)", line, re.I)
     return f"{prefix} {found[1]}" if found else None
@@ -62,8 +61,9 @@ def check(resources: Resources, prefix: str, checker: Checker) -> None:
     lines = in_effect(user_lines(resources), prefix)
     for line in lines if prefix else ():
         word, _, options = line.strip().partition(" ")
-        if word in _PREFIXES and word != prefix and (prefix, word) not in _ALSO_READ:
+        looks_like_one = word in _PREFIXES or (re.fullmatch("#[A-Z]+", word) and options.lstrip().startswith("-"))
+        if looks_like_one and word != prefix and (prefix, word) not in _ALSO_READ:
             checker.slip("resources.custom_flags", f"{line!r} has no effect here, where directives begin with {prefix}")
-        elif word == prefix and re.match(r"\s*[\u2010-\u2015\u2212]", options):
+        elif re.match(r"\s*[\u2010-\u2015\u2212]", options if word == prefix else word):
             checker.slip("resources.custom_flags", f"{line!r} has no effect with that dash: type a plain hyphen")
     checker.finish()

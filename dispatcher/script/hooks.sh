@@ -62,6 +62,7 @@ _dp_steps_were_told() { return 1; }
 
 # For one with a launcher of its own, which is to keep to a task's part: see launchers.sh.
 _dp_prepare_launcher() { :; }
+_dp_confine_launcher() { :; }
 _dp_tell_launcher() { :; }
 
 # nodes.sh replaces these. It needs two more from a scheduler: `_dp_list_other_nodes`, which prints their names, and

@@ -34,15 +34,21 @@ _dp_give() {
 # After it.
 _dp_prepare_launchers() {
     local name
-    ((_dp_is_one_host || _dp_node_cpus || _dp_slot_cpus)) || return 0
-    # Each launcher would bind its ranks to the first cores: Open MPI 4 and 5, Intel MPI, MVAPICH.
-    export OMPI_MCA_hwloc_base_binding_policy=${OMPI_MCA_hwloc_base_binding_policy-none} I_MPI_PIN=${I_MPI_PIN-0} \
-        PRTE_MCA_hwloc_default_binding_policy=${PRTE_MCA_hwloc_default_binding_policy-none} MV2_ENABLE_AFFINITY=${MV2_ENABLE_AFFINITY-0}
     ((_dp_node_cpus || _dp_slot_cpus)) || return 0
     for name in $_dp_thread_counts; do
         [[ ${!name} == [1-9]* && ${!name} != *[!0-9]* ]] && ! _dp_is_users "$name" && _dp_inherited_counts="$_dp_inherited_counts $name"
     done
     _dp_prepare_launcher
+}
+
+# In each slot, so that append_script still has the whole job.
+_dp_confine_launchers() {
+    ((_dp_is_one_host || _dp_node_cpus || _dp_slot_cpus)) || return 0
+    # Each launcher would bind its ranks to the first cores: Open MPI 4 and 5, Intel MPI, MVAPICH.
+    export OMPI_MCA_hwloc_base_binding_policy=${OMPI_MCA_hwloc_base_binding_policy-none} I_MPI_PIN=${I_MPI_PIN-0} \
+        PRTE_MCA_hwloc_default_binding_policy=${PRTE_MCA_hwloc_default_binding_policy-none} MV2_ENABLE_AFFINITY=${MV2_ENABLE_AFFINITY-0}
+    ((_dp_node_cpus || _dp_slot_cpus)) && _dp_confine_launcher
+    ((_dp_slot_cpus)) && _dp_export_part_of_slot
 }
 
 _dp_limit_threads() {
@@ -53,7 +59,7 @@ _dp_limit_threads() {
 # Without shares, every task of a slot has the same part. With fewer CPUs than slots, cpu_per_node says nothing.
 _dp_export_part_of_slot() {
     ((_dp_cpu_per_node >= _dp_slots)) && _dp_limit_threads "$_dp_slot_cpus"
-    _dp_tell_launcher "$_dp_slot_cpus" ''
+    _dp_tell_launcher "$_dp_slot_cpus"
 }
 
 # In the task's own shell. Its entry has set _dp_cpus, and _dp_its_gpus to places in $_dp_devices.
@@ -68,5 +74,5 @@ _dp_export_share() {
             CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:+$CUDA_VISIBLE_DEVICES,}${_dp_devices[place]}
         done
     fi
-    _dp_tell_launcher "$_dp_cpus" "${#_dp_its_gpus[@]}"
+    _dp_tell_launcher "$_dp_cpus"
 }

@@ -8,6 +8,7 @@
 # Owns, in the dealer: _dp_is_closing, _dp_failures_on, _dp_rests_until, _dp_successes.
 
 _dp_fence_seen_in=5  # Seconds.
+_dp_patience_with_node=$_dp_patience  # The job's own grows, as the other nodes' successes end each series.
 
 _dp_start_nodes() {
     local name number=0
@@ -32,7 +33,7 @@ _dp_relay() {
     while [[ -z $ending ]] && IFS=' ' read -r word rest; do
         [[ -d $_dp_tmp ]] || return
         case $word in
-            ready) _dp_note "working.$1" ''; _dp_pass_on "ready $1" ;;
+            ready) _dp_note "working.$1" ''; _dp_pass_on "ready $1 $rest" ;;
             event) _dp_hand_on "$rest" ;;
             tell)
                 if [[ $rest == left || $rest == stopped\ * ]]; then _dp_send_to_node "$1" ''; _dp_pass_on "closing $1"; fi
@@ -118,7 +119,8 @@ _dp_wait_for_nodes() {
 
 # In the dealer.
 
-_dp_node_is_ready() { _dp_free_cpus[$1]=$_dp_node_cpus _dp_free_gpus[$1]=$_dp_node_gpus; }
+# With its number and how many GPUs it has, in one word.
+_dp_node_is_ready() { _dp_free_cpus[${1% *}]=$_dp_node_cpus _dp_free_gpus[${1% *}]=${1#* }; }
 
 _dp_node_is_closing() { _dp_is_closing[$1]=1; }
 
@@ -141,7 +143,7 @@ _dp_count_result_of_node() {
     case $1 in
         ok) _dp_successes=$((_dp_successes + 1)) _dp_failures_on[node]=0 _dp_rests_until[node]=0 ;;
         exit | missing | timeout | background)
-            beyond=$((++_dp_failures_on[node] - _dp_patience))
+            beyond=$((++_dp_failures_on[node] - _dp_patience_with_node))
             [[ $_dp_pool ]] && ((beyond >= 0)) && _dp_rests_until[node]=$((_dp_successes + (1 << (beyond < 20 ? beyond : 20)))) ;;
     esac
 }

@@ -43,7 +43,7 @@ _dp_run_task() {
 _dp_open_slot() {
     _dp_known='' _dp_exec='' _dp_stopped=0 _dp_has_failed=0 _dp_pid='' _dp_untagged='' _dp_errors=$_dp_tmp/errors.$_dp_slot
     ((_dp_gpus)) && _dp_device=${_dp_devices[_dp_slot % _dp_gpus]}
-    ((_dp_slot_cpus)) && _dp_export_part_of_slot
+    _dp_confine_launchers
     [[ $_DP_TMP ]] && export _DP_SLOT=$_dp_slot  # For steps.sh.
     _dp_note "slot.$_dp_slot" 0
     _dp_trap_in_slot

@@ -36,11 +36,28 @@ _dp_end_strays() {
         _dp_event "warn task $_dp_dir left processes running in the background"
         if [[ $(_dp_describe_outputs) != "$before" ]] || _dp_has_output_open || _dp_has_more_to_run; then _dp_end=background; fi
     fi
+    [[ $_dp_end == ok || $_dp_end == background ]] || _dp_list_strays
+    _dp_end_launchers
     # One that has left the group may be meant to stay, unless it would spoil an output.
     [[ $_dp_end == background ]] && for group in $_dp_strays; do kill -KILL "${group##*/}" 2>/dev/null; done
     for group in $_dp_left; do kill -KILL -- "-$group" 2>/dev/null; done
     _dp_left=''
     _dp_make_tether
+}
+
+# Killed outright, `srun` and `mpirun` would leave their ranks running.
+_dp_end_launchers() {
+    local process tries
+    for process in $_dp_strays; do _dp_is_a_launcher "$process" && kill -TERM "${process##*/}" 2>/dev/null; done
+    for process in $_dp_strays; do
+        for ((tries = 0; tries < 50; tries++)); do _dp_is_a_launcher "$process" || break; sleep 0.1; done
+    done
+}
+
+_dp_is_a_launcher() {
+    local line
+    read -r line 2>/dev/null <"$1/stat" && [[ ${line##*) } != Z* ]] || return
+    case ${line#*(} in srun\)* | mpirun\)* | mpiexec* | orterun\)* | prterun\)*) ;; *) return 1 ;; esac
 }
 
 # Sets $_dp_strays, and fails if there are none. A dead process stays in its group until it is reaped.
@@ -64,10 +81,11 @@ _dp_list_strays() {
 
 _dp_describe_outputs() { _dp_find "$_dp_tree/$_dp_dir" '-exec ls -lnL {} +' "${_dp_outputs[@]}" "${_dp_maybe[@]}"; }
 
-# A shell that is about to be killed with the task's group is a part of the command that has yet to run.
+# A launcher, or a shell that is about to be killed with the task's group, is a part of the command that has yet to run.
 _dp_has_more_to_run() {
     local process line
     [[ $_dp_is_strict ]] && for process in $_dp_strays; do
+        _dp_is_a_launcher "$process" && return
         [[ $process/exe -ef $BASH || $process/exe -ef /bin/sh ]] && read -r line 2>/dev/null <"$process/stat" || continue
         line=${line##*) } line=${line#* * }
         [[ "$_dp_left " == *" ${line%% *} "* ]] && return

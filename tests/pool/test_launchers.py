@@ -2,7 +2,7 @@
 
 import pytest
 
-from dispatcher import Task
+from dispatcher import Task, TasksFailedError
 
 COUNTS = "echo $OMP_NUM_THREADS $MKL_NUM_THREADS $OPENBLAS_NUM_THREADS >out"
 
@@ -46,3 +46,12 @@ def test_bare_sruns_run_side_by_side_on_their_tasks_gpus(slurm, resources, share
     slurm.run([task("a", "b"), task("b", "a")], {**job, **resources}, {"retry_count": 0})
     first, second = (slurm.read(f"{name}/out").split() for name in "ab")
     assert (first, second) == ([first[0]] * 3, [second[0]] * 3) and first != second
+
+
+def test_an_srun_in_the_background_fails_its_task_and_is_ended(slurm):
+    rank = f"echo 1 >out; echo $$ >{slurm.shared}/rank; {slurm.gate()}; echo 2 >>out"
+    first = Task(f"srun sh -c '{rank}' & {slurm.gate('rank')}", "a", [], ["out"])
+    second = Task(f"sleep 1; kill -0 $(cat {slurm.shared}/rank) || touch gone", "b", [], ["gone"])
+    with pytest.raises(TasksFailedError) as raised:
+        slurm.run([first, second], {"group_size": 2}, {"retry_count": 0})
+    assert [(each.name, each.cause) for each in raised.value.failures] == [("a", "still running in the background")]

@@ -3,6 +3,7 @@
 The test's own looks go through the server, which caches nothing, and so leave the clients' caches alone.
 """
 
+import functools
 import json
 import os
 import subprocess
@@ -102,15 +103,15 @@ def an_edit_in_place_waits_for_a_job_that_has_begun_unseen(s):
     s.write("t/in", "old")
     wait = f"if [ $x = old ]; then trap '{s.note('stopped')}; exit' TERM; {s.gate()}; fi"
     tasks = [Task(f"x=$(cat in); {s.note('$x')}; {wait}; echo $x >out", "t", ["in"], ["out"])]
-    os.environ["QUEUE_WAIT"] = "25"
-    s.run(tasks, in_place=True, exit_on_submit=True)
-    (events,) = (str(each.relative_to(s.root)) for each in s.work.glob(".dispatcher/runs/*/events"))
-    s.run(tasks, in_place=True, exit_on_submit=True)
-    s.age(events)
+    tasks.append(Task("true", "other"))  # For its sake the job is not cancelled.
+    run = functools.partial(s.run, tasks, True, {"group_size": 2}, machine={"filesystem_grace": 2})
+    os.environ["QUEUE_WAIT"] = "8"
+    run(exit_on_submit=True)
+    run(exit_on_submit=True)  # This one looks for the job's events, and finds none.
     until(lambda: s.ran()["old"])
     s.write("t/in", "new")
     os.environ["QUEUE_WAIT"] = "0"
-    s.run(tasks, in_place=True, machine={"filesystem_grace": 2}, on_change="rerun")
+    run(on_change="rerun")
     s.open()
     time.sleep(3)
     assert (s.ledger.read_text().split(), s.read("t/out")) == (["old", "stopped", "new"], "new\n"), s.ran()

@@ -63,13 +63,39 @@ def test_a_bare_srun_starts_the_tasks_ranks_on_its_node_gpu_and_memory(either, c
     assert [either.read(f"t{i}/ranks") for i in range(2 * count)] == [f"{each} 1\n" * 2 for each in places]
 
 
-@pytest.mark.parametrize("options", ["--exact --gres=gpu:1", "--exclusive", "-n 1 -c 2"])
-def test_an_srun_that_asks_for_resources_gets_its_own(either, options):
-    command = f"srun {options} sh -c '{meet(either, 2 if '-c' in options else 4)}; echo $SLURM_STEP_GPUS' | uniq >out"
-    tasks = [Task(command, name, [], ["out"], cpus=2, gpus=1) for name in "ab"]
-    either.run(tasks, job(1, gpu_per_node=2, memory="2000M"), {"retry_count": 0})
-    gpus = [either.read(f"{name}/out").strip() for name in "ab"]
-    assert len(set(gpus)) == 2 and all(map(str.isdigit, gpus))
+RANKS = {"--exact --gres=gpu:1": 2, "--exclusive -G 1": 2, "-c 2": 1, "-n1 -c1 -l": 1, "--ntasks-per-node=1": 1, "": 2}
+
+
+@pytest.mark.parametrize("gpu_line", [None, "#SBATCH --gpus-per-task=1"])
+def test_an_srun_keeps_to_its_tasks_gpu_whatever_it_asks_for(either, gpu_line):
+    def task(number, options):
+        rank = f"{meet(either, sum(RANKS.values()))}; echo $CUDA_VISIBLE_DEVICES >>ranks"
+        command = f"echo $CUDA_VISIBLE_DEVICES >task; srun {options} sh -c '{rank}'"
+        return Task(command, f"t{number}", [], ["task", "ranks"], cpus=2, gpus=1)
+
+    resources = job(3, gpu_per_node=4, kwargs={"custom_gpu_line": gpu_line})
+    either.run([task(*each) for each in enumerate(RANKS)], resources, {"retry_count": 0})
+    for number, count in enumerate(RANKS.values()):
+        assert either.read(f"t{number}/ranks") == either.read(f"t{number}/task") * count != "\n" * count
+
+
+def test_ranks_divide_their_tasks_gpus(either):
+    task = Task("srun --gpus-per-task 1 printenv CUDA_VISIBLE_DEVICES | sort >out", "t", [], ["out"], cpus=2, gpus=2)
+    either.run([task], job(1, gpu_per_node=4), {"retry_count": 0})
+    assert len(set(either.read("t/out").split()) & set("0123")) == 2
+
+
+@pytest.mark.parametrize(("resources", "share"), [({}, {"cpus": 2}), ({"para_deg": 2}, {})], ids=str)
+def test_sruns_that_ask_for_cpus_of_their_own_run_side_by_side(either, resources, share):
+    command = f"srun --exclusive -c 2 sh -c '{meet(either, 2)}; echo $SLURM_CPUS_PER_TASK' >out"
+    tasks = [Task(command, name, [], ["out"], **share) for name in "ab"]
+    either.run(tasks, job(1, memory="2000M", **resources), {"retry_count": 0})
+    assert either.read("a/out") == "2\n"
+
+
+def test_append_script_has_the_whole_job(nodes):
+    nodes.run([Task("true", "t", cpus=1)], job(2, append_script=[f"srun sh -c '{nodes.note('$SLURMD_NODENAME')}'"]))
+    assert list(nodes.ran().values()) == [4, 4]
 
 
 def test_what_envs_sets_wins(either):

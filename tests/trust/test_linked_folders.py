@@ -74,3 +74,28 @@ def test_in_place_the_common_files_are_reached_through_remote_root(lazy, disk, c
     lazy.run([lazy.task("t", command="cp $REMOTE_ROOT/common out")], submission={"forward_common_files": ["common"]})
     assert (disk / "out").read_text() == "c"
     assert "use $REMOTE_ROOT" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("inputs", "output"), [([], "res/b"), ([], "res"), ([], "res/*"), (["res"], "res"), (["res/d"], "res/d")], ids=str
+)
+def test_in_place_an_output_behind_a_link_is_its_tasks_own(lazy, inputs, output):
+    (lazy.shared / "big/d").mkdir(parents=True)
+    (lazy.shared / "big/d/a").touch()
+    lazy.write("t/in", "1")
+    (lazy.work / "t/res").symlink_to(lazy.shared / "big")
+    file = "res/d/b" if output == "res/d" else "res/b"
+    task = Task(f"{lazy.note('t')}; cat in >>{file}; [ $DISPATCHER_ATTEMPT = 2 ]", "t", ["in", *inputs], [output])
+    for _ in range(2):
+        lazy.run([task])
+    assert (lazy.read(f"t/{file}"), lazy.ran(), (lazy.shared / "big/d/a").exists()) == ("1", {"t": 2}, True)
+
+
+@pytest.mark.parametrize("other", ["shared", "t1"])
+def test_two_outputs_that_links_make_one_are_refused(lab, other):
+    tasks = [lab.task("t0", outputs=["res/out"]), lab.task("t1", outputs=["res/out" if other == "shared" else "out"])]
+    (lab.work / "shared").mkdir()
+    for name in ("t0", "t1"):
+        (lab.work / name / "res").symlink_to(f"../{other}")
+    with pytest.raises(ConfigError, match="both have the output"):
+        lab.run(tasks)

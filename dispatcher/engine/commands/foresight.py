@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 from collections import Counter
@@ -30,7 +31,32 @@ def require_prospects(driver: Driver, listed: Sequence[TaskSpec], to_run: Sequen
         for pattern in (each for each in request.backward_common if not _may_be_inputs(each, request.forward_common)):
             if trouble := landings.trouble_with(paths.fixed_part(pattern)):
                 raise ConfigError(f"backward_common_files {pattern} could not come home: {trouble}")
+    if to_run and not request.options.allow_overlaps:
+        _require_places_of_their_own(str(request.work_dir), listed)
     _require_safe_appends(driver, to_run)
+
+
+def _require_places_of_their_own(work_dir: str, specs: Sequence[TaskSpec]) -> None:
+    """Links within tasks' folders may make two outputs one file."""
+    real = functools.lru_cache(64)(os.path.realpath)
+    owners: dict[str, TaskSpec] = {}
+    for spec in specs:
+        for name in (each for each in spec.results if "/" in each and not paths.is_glob(each)):
+            folder, _, last = f"{work_dir}/{paths.join(spec.folder, name)}".rpartition("/")
+            if (place := f"{real(folder)}/{last}") == f"{folder}/{last}":
+                continue
+            if (other := owners.setdefault(place, spec)) is not spec:
+                raise _one_file(spec, other, place)
+    for spec in specs if owners else ():
+        for place in (f"{work_dir}/{paths.join(spec.folder, name)}" for name in spec.results):
+            if owners.get(place, spec) is not spec:
+                raise _one_file(spec, owners[place], place)
+
+
+def _one_file(one: TaskSpec, other: TaskSpec, place: str) -> ConfigError:
+    return ConfigError(
+        f"through a link, {describe(other)} and {describe(one)} both have the output {place}. Give each its own"
+    )
 
 
 def _may_be_inputs(pattern: str, forward: Sequence[str]) -> bool:
@@ -59,7 +85,7 @@ class _Landings:
                 if each not in self._may_be_links:
                     return (
                         f"{each} is a link to {real}, outside the work dir. Results go through such a link only to a "
-                        "task's own folder, or to a path below it that the task lists as both an input and an output"
+                        "task's own folder, or to a folder that the task lists as both an input and an output"
                     )
                 bound = real
             nearest = full

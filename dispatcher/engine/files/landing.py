@@ -159,11 +159,11 @@ class Aside(Gate):
 
 
 def folders_worked_in(specs: Iterable[TaskSpec]) -> set[str]:
-    """Those that may be links out of the work dir: tasks' own, and those above what goes out and comes back."""
+    """Those that may be links out of the work dir: tasks' own, what goes out and comes back, and those above."""
     found = {"."}
     for spec in specs:
         both_ways = (paths.join(spec.folder, each) for each in spec.forward if each in spec.results)
-        for folder in (spec.folder, *(paths.parent(each) for each in both_ways if not paths.is_glob(each))):
+        for folder in (spec.folder, *(each.removesuffix("/.") for each in both_ways if not paths.is_glob(each))):
             while folder not in found:
                 found.add(folder)
                 folder = paths.parent(folder)

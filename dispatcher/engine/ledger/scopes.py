@@ -10,6 +10,7 @@ from dispatcher.engine.rules.overlap import Writers
 from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.helpers import paths
 from dispatcher.helpers.mentions import mentions_in
+from dispatcher.helpers.shared_disk import is_folder, is_link
 from dispatcher.model import TaskSpec
 from dispatcher.record.rows import TaskState
 from dispatcher.record.state import State
@@ -43,13 +44,26 @@ class Scopes:
     def of(self, task: TaskState) -> tuple[str, ...]:
         """Patterns. In a folder that tasks share, its inputs, and what it says that it writes and no neighbour does."""
         if self.is_alone(task):
-            return WHOLE_FOLDER
+            return (*WHOLE_FOLDER, *self._behind_links(task.spec, task.spec.writes))
         spec = task.spec
         own = [
             each for each in (*spec.results, *spec.checkpoints) if each not in spec.logs and self._is_own(task, each)
         ]
         own += [name for name in _written_by(spec) if name not in own and self._is_own(task, name)]
+        own = list(dict.fromkeys([*own, *self._behind_links(spec, own)]))
         return (*own, *(each.path for each in spec.inputs if not each.path.endswith("/")))
+
+    def _behind_links(self, spec: TaskSpec, patterns: Iterable[str]) -> list[str]:
+        """A listing follows no link by itself, and in place a task writes through them."""
+        if not self._session.request.machine.context.in_place:
+            return []
+        folder, found = f"{self._session.request.work_dir}/{spec.folder}", list[str]()
+        for pattern in sorted(set(patterns) - set(spec.logs)):
+            fixed = paths.fixed_part(pattern)
+            links = [each for each in (fixed, *paths.above(fixed)) if each != "." and is_link(f"{folder}/{each}")]
+            if links and is_folder(f"{folder}/{links[0]}") and not paths.covers(found, pattern):
+                found.append(f"{pattern}/*" if links[0] == pattern else pattern)
+        return found
 
     def _is_own(self, task: TaskState, pattern: str) -> bool:
         path = paths.join(task.spec.folder, pattern)

@@ -15,13 +15,13 @@ from dargs import Argument
 
 from dispatcher.config import units
 from dispatcher.config.checking import Option, at_least
-from dispatcher.errors import QueueFullError, RemoteError, TryLaterError
+from dispatcher.errors import ConfigError, QueueFullError, RemoteError, TryLaterError
 from dispatcher.machines.base import JobVariables
 from dispatcher.machines.flags import UserFlags, array_variables
 from dispatcher.machines.scheduler import Listed, Scheduler, directive_word, job_label
 from dispatcher.machines.slurm import accounting, words
 from dispatcher.machines.slurm.variables import UNSET_ALWAYS, overruled_by
-from dispatcher.model import JobRef, Launch, Observation, Presence, Run
+from dispatcher.model import JobRef, Launch, Observation, Presence, Run, TaskSpec
 from dispatcher.script import header, layout, library
 
 if TYPE_CHECKING:
@@ -79,6 +79,11 @@ class Slurm(Scheduler):
         if launch.nodes > 1:
             lines.append("#SBATCH --no-kill")  # A node that fails takes only its own tasks with it.
         return ["#!/bin/bash -l", *lines, *([gpus] if gpus else [])]
+
+    def validate_tasks(self, resources: Resources, specs: Sequence[TaskSpec], common: Sequence[str]) -> None:
+        flags = UserFlags(resources, self.prefix, getopt=True, generated=[resources.kwargs["custom_gpu_line"] or ""])
+        if resources.number_node > 1 and flags.has("-G", "--gpus") and any(spec.needs.cpus for spec in specs):
+            raise ConfigError("with --gpus, Slurm may give a job's nodes unequal numbers of them: use --gpus-per-node")
 
     def _runner_hooks(self) -> str:
         return "\n".join(library.load(name, Path(__file__).parent) for name in ("steps.sh", "srun.sh", "time.sh"))

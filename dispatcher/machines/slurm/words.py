@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from dispatcher.errors import QueueFullError, TryLaterError, UnknownOutcomeError, UserLimitError
+from dispatcher.errors import QueueFullError, RemoteError, TryLaterError, UnknownOutcomeError, UserLimitError
 from dispatcher.machines.scheduler import any_of
 from dispatcher.model import Cause, Observation, Presence
 
@@ -95,6 +95,8 @@ REFUSALS = (
         ),
         TryLaterError,
     ),
+    # For a directive that it cannot read, sbatch exits with 255, as it does when it is cut off.
+    (r"sbatch: (error: )?(invalid|unrecognized|unable to open file|option |.* is not a valid)", RemoteError),
 )
 
 
