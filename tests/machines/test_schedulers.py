@@ -187,3 +187,10 @@ def test_a_job_that_may_never_start_is_waited_for_until_the_request_is_mended(cl
     (cluster.root / "scheduler/hold").unlink()
     cluster.run(tasks, {"cpu_per_node": 9}, {"retry_count": 0})
     assert cluster.ran() == {"t0": 1}
+
+
+@pytest.mark.parametrize("kind", ["PBS"])
+def test_threads_are_those_of_a_share_or_of_one_rank(cluster):
+    tasks = [Task("echo $OMP_NUM_THREADS >out", name, [], ["out"], cpus=cpus) for name, cpus in (("a", 2), ("b", None))]
+    cluster.run(tasks, {"cpu_per_node": 8})
+    assert (cluster.read("a/out"), cluster.read("b/out")) == ("2\n", "1\n")

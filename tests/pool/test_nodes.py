@@ -75,5 +75,5 @@ def test_a_cancel_stops_the_tasks_on_every_node(nodes):
 
 def test_a_bad_node_does_not_eat_the_pool(nodes):
     command = f"if [ $NODE = third ]; then {nodes.note('bad$DISPATCHER_ATTEMPT')}; exit 1; fi; sleep 0.3; touch out"
-    nodes.run([Task(command, f"t{i}", [], ["out"], cpus=1) for i in range(40)], {"pool": True})
+    nodes.run([Task(command, f"t{i}", [], ["out"], cpus=1) for i in range(40)], {"pool": True, "max_jobs": 1})
     assert 5 <= nodes.ran()["bad1"] <= 14

@@ -59,6 +59,8 @@ def test_a_bare_srun_starts_the_tasks_ranks_on_its_node_gpu_and_memory(either, c
     tasks = [Task(command, f"t{i}", [], ["task", "ranks"], cpus=2, gpus=1) for i in range(2 * count)]
     either.run(tasks, job(count, gpu_per_node=2, memory="2000M"), {"retry_count": 0})
     places = [either.read(f"t{i}/task").strip() for i in range(2 * count)]
+    hosts = [either.state.job_of(task).host_of(task.attempt) for task in either.state.listed]
+    assert hosts == [each.split()[0] for each in places]
     assert len(set(places)) == 2 * count and all(each.endswith(" 1000") for each in places)
     assert [either.read(f"t{i}/ranks") for i in range(2 * count)] == [f"{each} 1\n" * 2 for each in places]
 
@@ -145,7 +147,7 @@ def test_a_requeued_job_of_several_nodes_repeats_only_what_was_running(nodes):
     slurm_says("scontrol", "requeue", submitted.job_id)
     until(lambda: "PENDING" in slurm_says("squeue", "-h", "-j", submitted.job_id, "-o", "%T"))
     nodes.open()
-    slurm_says("scontrol", "update", f"JobId={submitted.job_id}", "StartTime=now")
+    slurm_says("scontrol", "update", f"JobId={submitted.job_id}", "StartTime=now+3")  # Sooner, it has no credential.
     nodes.run(tasks, job(3, pool=True), {"retry_count": 0})
     assert [nodes.ran()[f"t{i}"] for i in range(6)] == [1, 1, 1, 2, 2, 2]
 

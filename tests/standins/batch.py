@@ -153,6 +153,12 @@ def node_file(job):
     return f"{STATE}/{job['number']}.nodes"
 
 
+def threads(job):
+    """By pbs_resources(7B), `ompthreads` is the chunk's `ncpus` unless it is given."""
+    chunk = dict(part.split("=") for part in job["options"].get("select", "1").split(":")[1:])
+    return chunk.get("ompthreads") or chunk.get("ncpus", "1")
+
+
 def pbs_id(job, index=""):
     return f"{job['number']}[{index}].head" if job["array"] else f"{job['number']}.head"
 
@@ -160,7 +166,8 @@ def pbs_id(job, index=""):
 def variables(job, index):
     number, index = str(job["number"]), str(index)
     if KIND == "PBS":
-        return {"PBS_JOBID": pbs_id(job, index), "PBS_ARRAY_INDEX": index, "PBS_NODEFILE": node_file(job)}
+        ids = {"PBS_JOBID": pbs_id(job, index), "PBS_ARRAY_INDEX": index}
+        return {**ids, "PBS_NODEFILE": node_file(job), "OMP_NUM_THREADS": threads(job)}
     return {
         "Torque": {"PBS_JOBID": pbs_id(job, index), "PBS_ARRAYID": index},
         "LSF": {"LSB_JOBID": number, "LSB_JOBINDEX": index},

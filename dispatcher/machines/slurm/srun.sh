@@ -120,5 +120,6 @@ _dp_run_on_node() {
     done
     # shellcheck disable=SC2016
     exec srun --jobid="$job" --nodelist="$1" --overlap --nodes=1 --ntasks=1 --mem=0 --cpu-bind=none --mpi=none --export=ALL \
-        ${_dp_all_gpus:+"--gres=$_dp_all_gpus"} --job-name=dispatcher-node "$BASH" -c 'unset "${!SLURM_@}" "${!SRUN_@}"; eval "$_DP_OF_THE_JOB"; unset _DP_OF_THE_JOB; exec "$BASH" "$0"' "$2"
+        ${_dp_all_gpus:+"--gres=$_dp_all_gpus"} --job-name=dispatcher-node "$BASH" -c 'unset "${!SLURM_@}" "${!SRUN_@}"; eval "$_DP_OF_THE_JOB"; unset _DP_OF_THE_JOB
+            HOSTNAME=$SLURMD_NODENAME exec "$BASH" "$0"' "$2"
 }
