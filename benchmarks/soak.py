@@ -1,7 +1,8 @@
 """SIGKILL drivers at random moments against the real Slurm, and count what ran twice or was lost.
 
 Each task appends its name to a ledger when it starts. Half of the kills hit drivers that work over SSH. Every other
-sweep has a pool, in which one task in ten kills its job the first time, before it has done anything.
+sweep has a pool, in which one task in ten kills its job the first time, before it has done anything. Every third is
+a random pipeline, in which an input is edited after one of the kills.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks import cluster
 from dispatcher import Machine, Resources, Submission, Task
-from tests.support import no_task_claims
+from tests.support import graphs, no_task_claims
 
 FORK = multiprocessing.get_context("fork")  # So that the kills land in the driver's work, not in its imports.
 TASKS = 30
@@ -69,10 +70,47 @@ def sweep(ssh, pool, chance, most_kills, task_claims):
     return totals
 
 
+def pipeline(ssh, chance, most_kills):
+    totals, graph = Counter(sweeps=1, tasks=TASKS), graphs.random_graph(chance, TASKS)
+    with cluster.scratch() as folder:
+        ledger, work = folder / "ledger", folder / "work"
+        ledger.touch()
+        ledger.chmod(0o666)
+        tasks = []
+        for name, producers in graph.items():
+            (work / name).mkdir()
+            (work / name / "in").write_text(f"{name}\n")
+            tasks.append(graphs.task_of(name, producers, f"echo {name} >>{ledger}; sleep {chance.uniform(0, 0.3):.2f}"))
+        machine, longest = cluster.machine(folder, "Slurm", ssh), 1.0 if ssh else 0.3
+        edited, edit_after = chance.choice(list(graph)[:10]), chance.randint(1, 15)
+        while True:
+            driver = FORK.Process(target=drive, args=(machine, tasks, Resources(max_jobs=5, linger=2), True))
+            driver.start()
+            driver.join(chance.uniform(0, longest) if totals["kills"] < most_kills else None)
+            driver.kill()
+            driver.join()
+            if driver.exitcode != -signal.SIGKILL:
+                break
+            totals["kills"] += 1
+            longest *= 1.01
+            if totals["kills"] == edit_after:
+                (work / edited / "in").write_text("edited\n")
+        excused = graphs.behind(graph, edited) if totals["kills"] >= edit_after else ()
+        ran = Counter(ledger.read_text().split())
+        totals["driver errors"] += driver.exitcode != 0
+        totals["repeated executions"] += sum(max(0, count - 1 - (name in excused)) for name, count in ran.items())
+        outputs = {work / name / "out": text for name, text in graphs.by_hand(graph, work).items()}
+        totals["lost results"] += sum(not out.exists() or out.read_text() != text for out, text in outputs.items())
+    return totals
+
+
 def soak(ssh, kills, seed, task_claims):
     chance, totals = random.Random(seed), Counter()
     while totals["kills"] < kills:
-        totals.update(sweep(ssh, totals["sweeps"] % 2 == ssh, chance, kills - totals["kills"], task_claims))
+        if totals["sweeps"] % 3 == 2:
+            totals.update(pipeline(ssh, chance, kills - totals["kills"]))
+        else:
+            totals.update(sweep(ssh, totals["sweeps"] % 2 == ssh, chance, kills - totals["kills"], task_claims))
     return totals
 
 

@@ -122,7 +122,7 @@ class JobRecord:
             if driver.state.live and not self._record.driver.holder():
                 admission.refresh(driver)
             state, task = driver.state, Names(driver.state).task(_as_name(name))
-            result = results.result_of(state, task, results.shared_in(state), results.running_tasks(state))
+            (result,) = results.of_tasks(state, [task])
             return {
                 "task": result.name,
                 "state": result.state,
@@ -130,6 +130,7 @@ class JobRecord:
                 "job": task.job,
                 "host": result.host,
                 "folder": steer.folder_of(driver, task),
+                **({"kept": steer.kept_by(driver, task)} if task.spec.flow.remote_outputs else {}),
             }
 
     def usage(self) -> dict[str, Any]:
@@ -189,7 +190,8 @@ class JobRecord:
     ) -> None:
         """Carry on from the record alone, with the settings of its last run unless they are given."""
         state = self._state
-        if state.ending is Ending.COMPLETE and state.counts[Phase.COLLECTED] == len(state.listed):
+        is_all_home = all(task.phase is Phase.COLLECTED and not task.is_asked_again for task in state.listed)
+        if state.ending is Ending.COMPLETE and is_all_home:
             if on_task_done and state.unannounced:
                 control.announce(self._copy(), self.machine, on_task_done)
             log.info(f"nothing to resume: all {log.count(len(state.listed), 'result')} came home")
@@ -226,10 +228,15 @@ class JobRecord:
             return steer.give(Order(Deed.CANCEL, self._first_uids(tasks)), self._copy(), self.machine)
         return control.cancel(self._copy(), self.machine)
 
-    def retry(self, tasks: Iterable[File | int] | File | int | None = None) -> int:
-        """Let cancelled and failed tasks run again with all their retries, and return their number. By default, all."""
+    def retry(self, tasks: Iterable[File | int] | File | int | None = None, *, again: bool = False) -> int:
+        """Let cancelled and failed tasks run again with all their retries, and return their number. By default, all.
+
+        With `again`, the tasks that are named run again although they have finished, and so do those after them.
+        """
+        if again and tasks is None:
+            raise ConfigError("name the finished tasks that are to run again; a rerun repeats them all")
         uids = tuple(task.first_uid for task in self._state.listed) if tasks is None else self._first_uids(tasks)
-        return steer.give(Order(Deed.RETRY, uids), self._copy(), self.machine)
+        return steer.give(Order(Deed.AGAIN if again else Deed.RETRY, uids), self._copy(), self.machine)
 
     def fetch_partial(self, name: File | int) -> Path:
         """Copy a task's outputs, checkpoints and logs as they are now to a folder of their own, and return it."""
@@ -238,7 +245,7 @@ class JobRecord:
             return steer.copy_partial(driver, Names(driver.state).task(_as_name(name)))
 
     def fetch_files(self, name: File | int, files: Iterable[File] | File) -> list[Path]:
-        """Bring files that a task made and did not declare into its folder, and return where they are."""
+        """Bring remote outputs or undeclared files into the task's folder, and return where they are."""
         if not (names := [str(each) for each in as_list(files)]):
             raise ConfigError("name at least one file")
         with control.attached(self._copy(), self.machine, lock=False) as driver:
@@ -248,9 +255,12 @@ class JobRecord:
         """Bring finished results home now, and return their number."""
         return control.fetch(self._copy(), self.machine)
 
-    def clean(self, *, force: bool = False) -> None:
-        """Remove the remote files, leftovers too. Unless forced, refuses while jobs live or results are not home."""
-        control.clean(self._copy(), self.machine, force)
+    def clean(self, *, force: bool = False, kept: bool = False) -> None:
+        """Remove the remote files, leftovers too, and with `kept` the remote outputs.
+
+        Unless forced, refuses while jobs live or results are not home.
+        """
+        control.clean(self._copy(), self.machine, force, kept=kept)
 
     def __repr__(self) -> str:
         return f"JobRecord({os.fspath(self.path)!r})"

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
 from dispatcher.helpers.digests import fingerprint
-from dispatcher.helpers.paths import RECORD_FOLDER
+from dispatcher.helpers.paths import RECORD_FOLDER, pattern_in
 from dispatcher.resources import Resources
 
 
@@ -23,6 +23,8 @@ class Cause(str, Enum):
     UNWRITABLE_OUTPUT = "unwritable output"
     BACKGROUND = "still running in the background"
     LOST_INPUT = "lost input"
+    CHANGED_INPUT = "changed input"  # One that lies outside its own folder, or is another task's result.
+    CHANGED_OUTPUT = "changed output"  # While a later task was reading it.
     TASK_TIMEOUT = "task timeout"
     SETUP = "set-up failed"
     APPEND = "append_script failed"
@@ -90,6 +92,32 @@ class Needs(NamedTuple):
 NO_NEEDS = Needs()
 
 
+class Feed(NamedTuple):
+    """A task's tie to one of its producers: a task whose result it reads, or that it only comes after."""
+
+    task: str  # The producer's first uid,
+    version: str  # and the uid that is meant. No uid gives two results: a producer that runs again gets another.
+    names: tuple[str, ...] = ()  # Those of its outputs that are read.
+    is_missing: bool = False  # It gave no result, and `allow_missing` has let the task do without.
+
+
+class Flow(NamedTuple):
+    """How a task stands to other tasks, and to data that lives on the machine."""
+
+    outer: tuple[str, ...] = ()  # The patterns of its inputs that leave its folder, from the work dir.
+    after: tuple[str | int, ...] = ()  # Names and patterns, or positions in the task list.
+    allow_missing: bool = False
+    remote_inputs: tuple[str, ...] = ()
+    remote_outputs: tuple[str, ...] = ()  # Those of its outputs that do not come home.
+    # As they were when it was hashed.
+    inputs: tuple[Input, ...] = ()  # From the work dir: the user's files outside its folder, and results they edited.
+    remote: tuple[Input, ...] = ()  # One for each of `remote_inputs`, whose digest is of sizes and times.
+    feeds: tuple[Feed, ...] = ()
+
+
+NO_FLOW = Flow()
+
+
 class TaskSpec(NamedTuple):
     """A checked task with normalised paths."""
 
@@ -105,10 +133,19 @@ class TaskSpec(NamedTuple):
     optional: tuple[str, ...] = ()
     checkpoints: tuple[str, ...] = ()
     params: str = ""  # As JSON.
+    flow: Flow = NO_FLOW
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """The patterns of all its inputs, from the work dir."""
+        return (*(pattern_in(self.folder, each) for each in self.forward), *self.flow.outer)
+
+    def with_feeds(self, feeds: Iterable[Feed]) -> TaskSpec:
+        return self._replace(flow=self.flow._replace(feeds=tuple(feeds)))
 
     @property
     def results(self) -> tuple[str, ...]:
-        """The patterns that come home after a success."""
+        """The patterns of what a success leaves."""
         return self.outputs + self.optional
 
     @property
@@ -128,6 +165,11 @@ class Run:
     id: str
     work_dir: Path
     record_folder: Path | None = field(default=None, compare=False)  # By default, the one in the work dir.
+
+    @property
+    def prefix(self) -> str:
+        """What the ids of all the runs of its work dir begin with."""
+        return self.id[:-8]
 
     @property
     def local_folder(self) -> Path:
@@ -161,6 +203,29 @@ class Want(NamedTuple):
     logs: tuple[str, ...] = ()  # Names, not patterns, of files that go to the inbox's `logs` and not to the work dir.
 
 
+class KeptResult(NamedTuple):
+    """A task's remote outputs, under the machine's `keep_root`."""
+
+    place: str  # The mirror of its work dir there.
+    folder: str
+    tag: str
+    files: tuple[tuple[str, int, int], ...] = ()  # Each with its size and time. A store knows only the patterns.
+
+
+class Supply(NamedTuple):
+    """What a task needs from beyond its own folder, and what it leaves there. Paths are relative to the tree."""
+
+    waits_for: tuple[str, ...] = ()  # The tags of the producers that have yet to finish.
+    required: tuple[str, ...] = ()  # It must find these, and must not change them.
+    watched: tuple[str, ...] = ()  # Nor those that match these patterns.
+    brought: tuple[Input, ...] = ()  # What the driver has sent for it.
+    published: tuple[tuple[str, str], ...] = ()  # The tag and the folder of each result that is in the run's folder.
+    kept: tuple[KeptResult, ...] = ()
+
+
+NO_SUPPLY = Supply()
+
+
 class Member(NamedTuple):
     """A task as one job runs it."""
 
@@ -174,6 +239,7 @@ class Member(NamedTuple):
     given: tuple[str, ...] = ()  # The files of its checkpoint, if the driver has put them there.
     sent_before: tuple[str, ...] = ()  # If it has run in this tree: the files and folders that it was sent, and ".".
     shared_logs: tuple[str, ...] = ()  # Those that other tasks write to as well.
+    supply: Supply = NO_SUPPLY
 
 
 class Seat(NamedTuple):
@@ -200,6 +266,8 @@ class Launch:
     avoid: tuple[str, ...] = ()  # Nodes on which tasks have kept failing, by the scheduler's names.
     cache_size: int = 0  # In bytes, if outputs are to enter a cache.
     reruns: int = 0  # How many have been asked for. What jobs have fetched before the latest is stale.
+    is_pipeline: bool = False  # Tasks of its pool may wait for each other.
+    remote_inputs: tuple[str, ...] = ()  # Paths that hold those of all the tasks that its jobs may take.
 
     @property
     def name(self) -> str:

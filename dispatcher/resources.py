@@ -60,6 +60,7 @@ class Resources(Loadable):
     queue_timeout: str | float | None
     warn_before: str | float | None
     warn_signal: str
+    linger: str | float
     kwargs: dict[str, Any]
     _has_no_group_size = False
 
@@ -92,6 +93,7 @@ class Resources(Loadable):
         warn_before: str | float | None = None,
         warn_signal: str = "USR1",
         container: File | Mapping[str, Any] | None = None,
+        linger: str | float = "1m",
         **kwargs: Any,
     ) -> None:
         kwargs.pop("batch_type", None)
@@ -122,6 +124,7 @@ class Resources(Loadable):
             "queue_timeout": queue_timeout,
             "warn_before": warn_before,
             "warn_signal": getattr(warn_signal, "name", warn_signal),  # It may be one of `signal.Signals`.
+            "linger": linger,
             "kwargs": {**(kwargs.pop("kwargs", None) or {}), **kwargs},
         }
         checker = Checker(defaults=self._defaults)

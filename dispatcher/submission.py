@@ -16,6 +16,7 @@ from dispatcher.config.loadable import File
 from dispatcher.engine.commands import run, signals
 from dispatcher.engine.intake import checked_tasks, validate_on_machine
 from dispatcher.engine.request import Options, Request, resources_for, work_dir_of
+from dispatcher.engine.rules import graph
 from dispatcher.errors import ConfigError
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.bulk import in_bulk
@@ -23,7 +24,7 @@ from dispatcher.helpers.digests import fingerprint
 from dispatcher.job import Job
 from dispatcher.machines.base import Machine
 from dispatcher.model import JobStatus, Presence
-from dispatcher.record import outline, results
+from dispatcher.record import outline, results, stages
 from dispatcher.record.results import Status
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.state import State
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 _JOB_STATUS = {
     Status.PENDING: JobStatus.unsubmitted,
+    Status.BLOCKED: JobStatus.unsubmitted,
     Status.WAITING: JobStatus.waiting,
     Status.RUNNING: JobStatus.running,
     Status.COLLECTING: JobStatus.finished,
@@ -335,6 +337,7 @@ class Submission:
             self.machine is not self._default_machine,
             profiles,
             self._checked_name(),
+            is_pipeline=bool(graph.of(specs, infers=not self._defaults.allow_overlaps).ties),
         )
         validate_on_machine(request)
         return request
@@ -367,7 +370,8 @@ class Submission:
 def _table_of(state: State) -> str:
     first = state.listed[: notebook.MOST_ROWS]
     shared = paths.shared_folders(task.spec.folder for task in first)
-    tasks = [results.result_of(state, task, shared) for task in first]
+    blocked = stages.blockage(state).blocked
+    tasks = [results.result_of(state, task, shared, blocked=blocked) for task in first]
     return notebook.of_tasks(tasks, len(state.listed), wording.counts(results.counts_of(state)))
 
 

@@ -7,8 +7,9 @@ import json
 import math
 import numbers
 import os
+import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -20,10 +21,11 @@ from dispatcher.config.loadable import File, Loadable
 from dispatcher.config.templates import fill_all
 from dispatcher.errors import ConfigError
 from dispatcher.helpers import paths
-from dispatcher.model import NO_NEEDS, JobStatus, Needs, TaskSpec
+from dispatcher.model import NO_FLOW, NO_NEEDS, Flow, JobStatus, Needs, TaskSpec
 
 _fields = functools.cache(schema.task_fields)
 _needs_fields = functools.cache(schema.needs_fields)
+_LEAVES_ITS_FOLDER = re.compile(r"(\.[/\\]+)*\.\.([/\\]|$)")
 _new_spec = functools.partial(tuple.__new__, TaskSpec)  # Twice as quick as its own constructor.
 
 
@@ -52,6 +54,12 @@ class Task(Loadable):
     resources: Mapping[str, Any] | None = None
     optional_files = _ListOnDemand()
     checkpoint_files = _ListOnDemand()
+    remote_inputs = _ListOnDemand()
+    remote_outputs = _ListOnDemand()
+    after: Sequence[Task | File] = ()
+    allow_missing = False
+    _remote_inputs: list[File] | None = None
+    _remote_outputs: list[File] | None = None
     _optional_files: list[File] | None = None
     _checkpoint_files: list[File] | None = None
     params: Mapping[str, Any] | None = None
@@ -73,6 +81,10 @@ class Task(Loadable):
         cpus: int | None = None,
         gpus: int | None = None,
         resources: Mapping[str, Any] | None = None,
+        after: Iterable[Task | File] | Task | File | None = None,
+        allow_missing: bool = False,
+        remote_inputs: Iterable[File] | None = None,
+        remote_outputs: Iterable[File] | None = None,
     ) -> None:
         self.command = command
         self.task_work_path = task_work_path
@@ -86,6 +98,14 @@ class Task(Loadable):
             self.optional_files = optional_files
         if checkpoint_files is not None:
             self.checkpoint_files = checkpoint_files
+        if after:
+            self.after = _earlier_tasks(after)
+        if allow_missing:
+            self.allow_missing = allow_missing
+        if remote_inputs:
+            self.remote_inputs = remote_inputs
+        if remote_outputs:
+            self.remote_outputs = remote_outputs
         if params:
             self.params = params
         if not (expected_time is None and cpus is None and gpus is None and resources is None):
@@ -99,7 +119,9 @@ class Task(Loadable):
 
         `template` is a task, or a command with the other arguments of `Task` as keywords.
         """
-        given = template.serialize() if isinstance(template, Task) else {"command": template}
+        given: dict[str, Any] = {"command": template}
+        if isinstance(template, Task):
+            given = {**template.serialize(), "after": _earlier_tasks(template.after)}
         return [cls(**each) for each in fill_all({**given, **fields}, inputs)]
 
     @classmethod
@@ -136,6 +158,14 @@ class Task(Loadable):
             data["optional_files"] = _as_text(self.optional_files)
         if self._checkpoint_files:
             data["checkpoint_files"] = _as_text(self.checkpoint_files)
+        if self.after:
+            data["after"] = [_name_of(each) for each in _earlier_tasks(self.after)]
+        if self.allow_missing:
+            data["allow_missing"] = True
+        if self._remote_inputs:
+            data["remote_inputs"] = _as_text(self.remote_inputs)
+        if self._remote_outputs:
+            data["remote_outputs"] = _as_text(self.remote_outputs)
         if self.params:
             data["params"] = json.loads(_params_of(self))
         if _has_needs(self):
@@ -163,12 +193,16 @@ class Task(Loadable):
             spec_of(task)
         except paths.InRecordFolderError:
             pass  # The submission refuses it, or under the facade passes it over.
-        except ConfigError:
+        except ConfigError as whole:
+            found: dict[str, None] = {}
             for key, value in values.items():  # Each on its own, to name them all.
+                folder = values["task_work_path"] if key in ("forward_files", "after") else "."
                 try:
-                    spec_of(cls(**{"command": "", "task_work_path": ".", key: value}))
+                    spec_of(cls(**{"command": "", "task_work_path": folder, key: value}))
                 except ConfigError as error:
-                    checker.problem(path, str(error))
+                    found[str(error)] = None
+            for problem in found or [str(whole)]:
+                checker.problem(path, problem)
         return task
 
 
@@ -182,6 +216,18 @@ def as_list(files: Iterable[File] | File | None) -> list[File]:
     if not isinstance(files, Iterable):
         raise ConfigError(f"expected a list of files, got {files!r}")
     return list(files)
+
+
+def _earlier_tasks(given: Any) -> list[Any]:
+    return [given] if isinstance(given, Task) else as_list(given)
+
+
+def _name_of(task: Task | File) -> str:
+    if isinstance(task, Task):
+        return os.fspath(task.task_work_path) if task.task_name is None else str(task.task_name)
+    if not isinstance(task, (str, os.PathLike)):
+        raise ConfigError(f"after must hold tasks or their names, got {task!r}")
+    return os.fspath(task)
 
 
 def _as_text(files: Iterable[File]) -> list[str]:
@@ -220,20 +266,50 @@ def _log_name(name: File | None, what: str) -> str | None:
     return path
 
 
-def spec_of(task: Task) -> TaskSpec:
-    """The task as it is now, checked and normalised."""
+def spec_of(task: Task, position_of: Callable[[Task], int] = lambda task: 0) -> TaskSpec:
+    """The task as it is now, checked and normalised. `position_of` finds those that it comes `after` in the list."""
     given: Any = (task.command, _as_tuple(task.forward_files), _as_tuple(task.backward_files), task.outlog, task.errlog)
     try:
-        shared = _shared_parts(*given)
+        shared, outer = _shared_parts(*given)
     except TypeError:  # A list of steps cannot be looked up.
-        shared = _shared_parts.__wrapped__(*given)
+        shared, outer = _shared_parts.__wrapped__(*given)
     folder = paths.normalise(task.task_work_path, "task_work_path")
     name = None if task.task_name is None else str(task.task_name)
     needs = _needs_of(task) if _has_needs(task) else NO_NEEDS
     optional = patterns_of(task.optional_files, "optional_files") if task._optional_files else ()
     checkpoints = patterns_of(task.checkpoint_files, "checkpoint_files") if task._checkpoint_files else ()
     params = _params_of(task) if task.params else ""
-    return _new_spec((folder, *shared, name, (), needs, optional, checkpoints, params))
+    spec: TaskSpec = _new_spec((folder, *shared, name, (), needs, optional, checkpoints, params, NO_FLOW))
+    has_flow = outer or task.after or task.allow_missing or task._remote_inputs or task._remote_outputs
+    return _with_flow(spec, task, outer, position_of) if has_flow else spec
+
+
+def _with_flow(spec: TaskSpec, task: Task, leaving: Iterable[str], position_of: Callable[[Task], int]) -> TaskSpec:
+    if not isinstance(task.allow_missing, bool):
+        raise ConfigError(f"allow_missing must be true or false, got {task.allow_missing!r}")
+    outer = {paths.pattern_in(*paths.climb(spec.folder, each, "forward_files entry")) for each in leaving}
+    after = (
+        position_of(each) if isinstance(each, Task) else _from_the_work_dir(spec.folder, _name_of(each))
+        for each in _earlier_tasks(task.after)
+    )
+    staying = patterns_of(task._remote_outputs, "remote_outputs")
+    flow = Flow(tuple(sorted(outer)), tuple(after), task.allow_missing, _absolute(task._remote_inputs), staying)
+    for name in staying:
+        for other in (*spec.results, *spec.logs):
+            if paths.covers([name], other) or paths.covers([other], name):
+                raise ConfigError(f"the remote output {name} is to stay on the machine, and {other} to come home")
+    return spec._replace(outputs=tuple(sorted({*spec.outputs, *staying})) if staying else spec.outputs, flow=flow)
+
+
+def _from_the_work_dir(folder: str, name: str) -> str:
+    return paths.pattern_in(*paths.climb(folder, name, "after")) if _LEAVES_ITS_FOLDER.match(name) else name
+
+
+def _absolute(files: list[File] | None) -> tuple[str, ...]:
+    for each in files or ():
+        if not isinstance(each, (str, os.PathLike)) or not os.fspath(each).startswith("/") or "\0" in os.fspath(each):
+            raise ConfigError(f"remote_inputs must hold absolute paths on the machine, got {each!r}")
+    return tuple(sorted({os.path.normpath(each) for each in files or ()}))
 
 
 _Words = tuple[str, ...]
@@ -242,20 +318,23 @@ _Words = tuple[str, ...]
 @functools.lru_cache(maxsize=64)  # The tasks of a sweep mostly differ in their folder alone.
 def _shared_parts(
     command: object, forward: Iterable[File], backward: Iterable[File], outlog: File | None, errlog: File | None
-) -> tuple[_Words, _Words, _Words, str | None, str | None]:
+) -> tuple[tuple[_Words, _Words, _Words, str | None, str | None], _Words]:
+    """The fields of its spec, and the inputs that leave its folder."""
     quoted = with_quoted_paths(command)
     steps = [quoted] if isinstance(quoted, str) else quoted
     if not isinstance(steps, list) or not steps or not all(isinstance(step, str) for step in steps):
         raise ConfigError(f"command must be text or a list of steps, got {command!r}")
     if any("\0" in step for step in steps):
         raise ConfigError("command holds a NUL character")
-    return (
+    leaving = [each for each in forward if isinstance(each, (str, os.PathLike)) and _LEAVES_ITS_FOLDER.match(str(each))]
+    fields = (
         tuple(sys.intern(str(step).replace("\r\n", "\n")) for step in steps),
-        patterns_of(forward, "forward_files"),
+        patterns_of([each for each in forward if each not in leaving], "forward_files"),
         patterns_of(backward, "backward_files"),
         _log_name(outlog, "outlog"),
         _log_name(errlog, "errlog"),
     )
+    return fields, tuple(map(str, leaving))
 
 
 def _params_of(task: Task) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.campaign import oracle
-from tests.campaign.by_hand.rules import RULES
+from tests.campaign.by_hand.rules import RULES, RULES_OF_GRAPHS
 from tests.campaign.episode import play
 from tests.campaign.history import Execution, History, Session, Writing
 from tests.campaign.tasks import Shape, Task
@@ -160,18 +160,18 @@ def by_hand(*arguments):
 
 
 @on_linux
-@pytest.mark.parametrize("seeds", ["0-7", "8-15", "16-23"])
+@pytest.mark.parametrize("seeds", ["0-7", "8-15", "16-23", "0-7 --graphs", "8-15 --graphs"])
 def test_each_result_is_what_its_command_gives_by_hand(seeds):
-    done = by_hand("--seeds", seeds)
+    done = by_hand("--seeds", *seeds.split())
     assert (done.returncode, done.stdout) == (0, "0 of 8 sequences had a violation\n"), done.stderr
 
 
 @on_linux
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", RULES | RULES_OF_GRAPHS)
 def test_the_oracle_by_hand_misses_a_rule_that_is_switched_off(rule):
-    done = by_hand("--without", rule, "--first")
+    done = by_hand("--without", rule, "--first", *["--graphs"] * (rule in RULES_OF_GRAPHS))
     assert re.search(r"^  (results|losses|repeats|questions|finish): seeds", done.stdout, re.M), (
         done.stdout + done.stderr
     )

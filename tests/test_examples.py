@@ -76,3 +76,17 @@ def test_lammps_goes_through_several_slurm_jobs_and_ends_where_an_unbroken_run_d
     result, jobs = printed.splitlines()
     assert (result, result[:10]) == ((unbroken / "result.txt").read_text().strip(), "step=5000 ")
     assert int(jobs.split()[1]) >= 3
+
+
+def test_the_lammps_study_runs_as_one_submission_and_an_edit_repeats_only_what_it_touches(lab):
+    services.need(shutil.which("lmp"), "install LAMMPS with `sudo tests/services/programs up`")
+    example = copy_of("lammps-pipeline", configure(lab, "Slurm", "SSH"))
+    (example / "machine.json").write_text(json.dumps(lab.machine))
+    script = example / "study.py"
+    command = [sys.executable, script, example / "machine.json"]
+    first = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "79 to run" in first.stderr and not list(example.glob("work/**/trajectory"))
+    assert [1.5 < float(line.split()[1]) < 5 for line in first.stdout.splitlines()] == [True] * 6
+    script.write_text(script.read_text().replace("sum / n }", "0 + sum / n }"))
+    second = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "42 skipped as finished, 37 to run" in second.stderr and second.stdout == first.stdout

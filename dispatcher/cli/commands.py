@@ -71,6 +71,7 @@ def plan(file: str, machine: str | None, resources: str | None, allow_ref: bool,
     elif options["as_json"]:
         places = [place._asdict() if place else {"job_id": None, "host": ""} for place in found.places]
         tasks = [{**task._asdict(), **place} for task, place in zip(found.tasks, places, strict=True)]
+        tasks = [{**task, "waits_for": earlier} for task, earlier in zip(tasks, found.waits_for, strict=True)]
         output.as_json({"jobs": found.jobs, "bytes_to_send": found.bytes_to_send, "tasks": tasks})
     else:
         output.plan(found, options["everything"])

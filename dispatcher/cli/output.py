@@ -42,6 +42,7 @@ _ACTIONS = {
     "adopt": "adopted",
     "collect": "to collect",
     "failed": "failed",
+    "blocked": "blocked",
     "ask": "needing --on-change",
 }
 
@@ -76,8 +77,9 @@ def _cell(value: object) -> str:
 
 def plan(found: Plan, everything: bool) -> None:
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for task, place in zip(found.tasks, found.places, strict=True):
+    for task, place, earlier in zip(found.tasks, found.places, found.waits_for, strict=True):
         where = f" ({wording.place(*place)})" if place and everything else ""
+        where += f" (after {_some(earlier)})" if earlier else ""
         groups[task.action, task.reason].append(task.name + where)
     shown: Counter[str] = Counter()
     for (action, reason), names in sorted(groups.items(), key=lambda item: list(_ACTIONS).index(item[0][0])):
@@ -92,6 +94,11 @@ def plan(found: Plan, everything: bool) -> None:
         say(f"{'send':8}{log.size(found.bytes_to_send)} of inputs")
     parts = ", ".join(f"{counts[action]:,} {words}" for action, words in _ACTIONS.items() if counts[action])
     say(f"{log.count(len(found.tasks), 'task')}: {parts}; {log.count(found.jobs, 'job')} to submit")
+
+
+def _some(producers: Sequence[str]) -> str:
+    """Of a list that may have been cut short."""
+    return ", ".join(producers[:3]) + " and others" * (len(producers) > 3)
 
 
 def cache(usage: CacheUsage, is_cleared: bool) -> None:
@@ -121,6 +128,8 @@ def status(runs: list[dict[str, Any]], details: bool, asked: bool) -> None:
             say(f"           {unlisted_note(run['unlisted_results'])}")
         if not run["driver"] and not asked and run["counts"]["waiting"] + run["counts"]["running"]:
             say("           as last recorded; --refresh asks the machine")
+        if unready := run["unready"] - run["counts"]["blocked"]:
+            say(f"           {unready:,} waiting for other tasks{'' if details else '; --tasks says which'}")
         for line in wording.reasons(run["reasons"]):
             say(f"           {line}")
         for lot in run["leftovers"]:
@@ -140,10 +149,14 @@ def status(runs: list[dict[str, Any]], details: bool, asked: bool) -> None:
             say(f"\n  {len(group['tasks']):,} x {cause}: {log.some(group['tasks'])}", "red")
             for line in wording.last_lines(group["example"]):
                 say(f"      {wording.shortened(line)}")
+        for name, behind in list(run["blocked"].items())[: None if details else FEW]:
+            say(f"\n  {len(behind):,} blocked by {name}: {log.some(behind)}", "yellow")
         if details:
             say()
             keys = ["name", "state", "attempts", "job_id", "host", "cause", "exit_code"]
-            table(keys, [[task[key] for key in keys] for task in run["tasks"]], "  ")
+            rows = [[*(task[key] for key in keys), _some(task["waits_for"])] for task in run["tasks"]]
+            columns = [*keys, "waits_for"] if run["unready"] else keys
+            table(columns, [row[: len(columns)] for row in rows], "  ")
 
 
 def _amount(found: dict[str, Any]) -> str:
@@ -165,7 +178,8 @@ def status_lines(runs: list[dict[str, Any]]) -> None:
 
 def where(found: dict[str, Any]) -> None:
     for key, value in found.items():
-        say(f"{key.replace('_', ' '):8}{_cell(value) or '-'}")
+        for each in value if isinstance(value, list) else [value]:
+            say(f"{key.replace('_', ' '):8}{_cell(each) or '-'}")
 
 
 def usage(runs: list[dict[str, Any]]) -> None:

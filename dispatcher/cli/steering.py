@@ -62,11 +62,12 @@ def cancel(folder: str, tasks: tuple[str, ...], machine: str | None, run_name: s
 @click.argument("tasks", metavar="[TASK]...", nargs=-1)
 @machine_option
 @name_option
-def retry(folder: str, tasks: tuple[str, ...], machine: str | None, run_name: str | None) -> None:
+@click.option("--again", is_flag=True, help="Even if these TASKs have finished. Their results are set aside.")
+def retry(folder: str, tasks: tuple[str, ...], machine: str | None, run_name: str | None, again: bool) -> None:
     """Let cancelled and failed tasks run again, with all their retries. By default, all of them."""
     records = loading.records(folder, machine, run_name)
     owners = loading.owners(records, tasks) if tasks else dict.fromkeys(records)
-    counts = {record: record.retry(names) for record, names in owners.items()}
+    counts = {record: record.retry(names, again=again) for record, names in owners.items()}
     needs_a_driver = any(count and not record._record.driver.holder() for record, count in counts.items())
     advice = f"; no driver is running, so start one: dispatcher resume {shlex.quote(folder)}" if needs_a_driver else ""
     output.say(f"{log.count(sum(counts.values()), 'task')} to run again{advice}")
@@ -82,7 +83,7 @@ def retry(folder: str, tasks: tuple[str, ...], machine: str | None, run_name: st
 def fetch(
     folder: str, task: str | None, files: tuple[str, ...], machine: str | None, run_name: str | None, partial: bool
 ) -> None:
-    """Bring finished results home now, or FILEs that a task did not declare, or what it has written so far."""
+    """Bring finished results home now, or FILEs that a task left on the machine, or what it has written so far."""
     if partial + bool(files) != (task is not None):
         raise click.UsageError("give a TASK with FILEs, a TASK with --partial, or neither")
     records = loading.records(folder, machine, run_name)
@@ -99,10 +100,11 @@ def fetch(
 @machine_option
 @name_option
 @click.option("--force", is_flag=True, help="Even if jobs are alive or results are not home. They are lost.")
-def clean(folder: str, machine: str | None, run_name: str | None, force: bool) -> None:
+@click.option("--kept", is_flag=True, help="The remote outputs too.")
+def clean(folder: str, machine: str | None, run_name: str | None, force: bool, kept: bool) -> None:
     """Remove the remote files, leftovers too. The record, the results and the logs stay."""
     for record in loading.records(folder, machine, run_name):
-        record.clean(force=force)
+        record.clean(force=force, kept=kept)
     output.say("the remote files are gone")
 
 

@@ -53,13 +53,17 @@ def task_fields() -> list[Argument]:
     return [
         Required("command", [str, list[str]], "Bash text, or a list of steps that each run once."),
         Required("task_work_path", str, "The task's folder, relative to the work dir."),
-        Option("forward_files", list[str], [], "Inputs, relative to the task's folder; may be patterns."),
+        Option("forward_files", list[str], [], "Inputs, from the task's folder; may be patterns, and begin with `..`."),
         Option("backward_files", list[str], [], "Outputs, relative to the task's folder; may be patterns."),
         Option("outlog", [str, None], "log", "File for standard output; null leaves it in the job's log."),
         Option("errlog", [str, None], "err", "File for standard error; null leaves it in the job's log."),
         Option("task_name", str, None, "Name in messages, and of the job when it has this task alone."),
         Option("optional_files", list[str], [], "Outputs that come home if they exist."),
         Option("checkpoint_files", list[str], [], "Files from which a later attempt goes on; may be patterns."),
+        Option("after", list[str], [], "Tasks that must succeed first: their names or folders, or patterns of those."),
+        Option("allow_missing", bool, False, "Run on what there is, if some of the tasks before it fail."),
+        Option("remote_inputs", list[str], [], "Absolute paths of inputs that live on the machine."),
+        Option("remote_outputs", list[str], [], "Outputs that stay on the machine; may be patterns."),
         Option("params", dict, {}, "The values that it was made from, for tables. `Task.map` fills them in."),
         *needs_fields(),
         Option("resources", dict, None, "Keys of `resources` that differ for this task."),
@@ -174,6 +178,7 @@ def resources_fields() -> list[Argument]:
             "warn_before", DURATION, None, "Signal the tasks this long before their job's end.", check=units.seconds
         ),
         Option("warn_signal", str, "USR1", "The signal for that.", check=units.signal_name),
+        Option("linger", DURATION, "1m", "How long an idle job waits for a task to become ready.", check=units.seconds),
         Option("custom_flags", list[str], [], "Whole lines placed after the generated header."),
         Option("strategy", dict, {}, "How tasks are placed, retried and given up.", fields=strategy_fields()),
         Option("para_deg", int, 1, "Tasks that run together in a job.", check=at_least(1)),
@@ -225,6 +230,9 @@ def machine_fields() -> list[Argument]:
             "10G",
             "Keep up to this much of earlier runs' undeclared files in `remote_root`.",
             check=units.cache_bytes,
+        ),
+        Option(
+            "keep_root", str, None, "Where `remote_outputs` stay; by default `kept` in `remote_root`.", check=one_line
         ),
         Option("private_folders", bool, True, "Close each run's folder to other users. False if jobs run as one."),
         Option("commands", dict, {}, "A site's own scheduler programs.", fields=commands),

@@ -10,8 +10,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from dargs import Argument
 
+from dispatcher.contexts.disk_kept import DiskKept, facts
 from dispatcher.contexts.disk_leftovers import DiskLeftovers
-from dispatcher.contexts.leftovers import Leftovers
+from dispatcher.contexts.kept import Kept
+from dispatcher.contexts.leftovers import Held, Leftovers
 from dispatcher.contexts.shelf import Cache, Shelf
 from dispatcher.contexts.transfer import Inbox, Outbox
 from dispatcher.errors import RemoteError
@@ -48,6 +50,7 @@ class Context(ABC):
         self.remote_profile: dict[str, Any] = config["remote_profile"]
         self.clean_asynchronously: bool = config["clean_asynchronously"]
         self.create_remote_root: bool = config["create_remote_root"]
+        self.keep_root: str | None = config.get("keep_root")
         self.private_folders: bool = config.get("private_folders", True)
 
     @classmethod
@@ -93,6 +96,11 @@ class Context(ABC):
     @property
     def leftovers(self) -> Leftovers | None:
         """Where the files that nobody declared outlast a run. Without it, only `dispatcher clean` removes a run."""
+        return None
+
+    @property
+    def kept(self) -> Kept | None:
+        """Where `remote_outputs` stay, if there is such a place."""
         return None
 
     @abstractmethod
@@ -180,6 +188,7 @@ class Context(ABC):
             "remote_profile": copy.deepcopy(self.remote_profile),
             "clean_asynchronously": self.clean_asynchronously,
             "create_remote_root": self.create_remote_root,
+            "keep_root": self.keep_root,
             "private_folders": self.private_folders,
         }
 
@@ -222,6 +231,16 @@ class ShellContext(Context):
     @property
     def leftovers(self) -> DiskLeftovers:
         return DiskLeftovers(self._work, self.run_path, self.get)
+
+    @property
+    def kept(self) -> DiskKept | None:
+        if self.in_place or not self.live:
+            return None
+        return DiskKept(self._work, self.run_path, self.get, self.keep_root, self.private_folders)
+
+    def facts(self, absolute_paths: Iterable[str]) -> dict[str, Held]:
+        """Of the files that are or lie below these, in one round trip."""
+        return {f"/{name}": held for name, held in facts(self._work, "/", absolute_paths).items()}
 
     def set_access(self, run: Run) -> None:
         change = "go-rwx" if self.private_folders else "+rwx"  # That one heeds the umask.

@@ -17,7 +17,7 @@ from dispatcher.script.words import quote
 _DESCRIPTION = re.compile(rb"(\d+) (-?\d+)\.?(\d{0,9})\d* ([^\0]+)\0")
 
 
-class _Survey:
+class Survey:
     """Kept as it came, as there may be millions of files."""
 
     def __init__(self, reply: bytes) -> None:
@@ -41,7 +41,7 @@ class DiskLeftovers(Leftovers):
 
     def survey(self, run: Run, folders: Iterable[str] = ()) -> Iterable[Held]:
         """Or all that is below some `folders` of the run's."""
-        return _Survey(self._call("survey", [self._run_path(run)], folders))
+        return Survey(self._call("survey", [self._run_path(run)], folders))
 
     def ends(self, run: Run, name: str) -> bytes:
         """The beginning and the end of a long log."""

@@ -66,7 +66,7 @@ class LocalContext(ShellContext):
 
     def run_path(self, run: Run) -> str:
         paths.require_expanded(self.configured_root or "", "remote_root")
-        return f"{self.configured_root}/{run.id}"
+        return os.path.join(self.configured_root or "", run.id)
 
     def job_folders(self, run: Run, tree: str) -> tuple[str, str]:
         if mount := self.remote_profile.get("mount_path"):

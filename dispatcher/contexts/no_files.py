@@ -45,7 +45,7 @@ class NoFilesContext(OfflineContext):
         if common:
             raise ConfigError(f"the submission lists the common file {common[0]!r}, but {advice}")
         for spec in specs:
-            if files := spec.forward or spec.outputs:
+            if files := spec.reads or spec.outputs:
                 raise ConfigError(f"task {spec.name or spec.folder!r} lists {files[0]!r}, but {advice}")
         if resources.task_timeout:
             raise ConfigError("resources.task_timeout: under NoFilesContext each task is a job, so use walltime")

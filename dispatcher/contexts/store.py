@@ -19,6 +19,7 @@ from dispatcher.contexts.logbox import LONG_LOG
 from dispatcher.contexts.objects import ObjectStore
 from dispatcher.contexts.shelf import Cache, Shelf, Source
 from dispatcher.contexts.store_cache import StoreCache
+from dispatcher.contexts.store_kept import StoreKept
 from dispatcher.contexts.store_leftovers import StoreLeftovers
 from dispatcher.contexts.transfer import BLOCK, Inbox, Outbox
 from dispatcher.errors import RemoteError, TryLaterError
@@ -64,6 +65,10 @@ class StoreContext(ObjectStore):
     @property
     def leftovers(self) -> Leftovers:
         return StoreLeftovers(self)
+
+    @property
+    def kept(self) -> StoreKept:
+        return StoreKept(self)
 
     def fetch_script(self) -> str:
         """As much of `client_script` as `store_get` needs, where a container's command has little room."""
@@ -239,9 +244,10 @@ class StoreContext(ObjectStore):
         common = Parcel(launch.tree, ".", launch.common).key if launch.common else ""
         settings = (
             f"_dp_prefix={launch.run.id} _dp_tree_id={launch.tree} _dp_common={common} "
-            f"_dp_common_outputs=({to_keep(launch.backward_common)}) _dp_long_log={LONG_LOG}"
+            f"_dp_common_outputs=({to_keep(launch.backward_common)}) _dp_long_log={LONG_LOG} "
+            f"_dp_keep_root={self.kept.root} _dp_mirror={launch.run.prefix}"
         )
-        hooks = ["tar.sh", "made.sh", "store.sh", "store_pace.sh", "store_checkpoints.sh"]
+        hooks = ["tar.sh", "made.sh", "store.sh", "store_pace.sh", "store_checkpoints.sh", "store_fed.sh"]
         if launch.seat:
             hooks.append("store_pool.sh")
         if launch.cache_size:

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections import defaultdict, deque
 
+from dispatcher.engine.holdback import Holdback
 from dispatcher.engine.rules import grouping
 from dispatcher.engine.rules.grouping import Group
 from dispatcher.engine.rules.policy import Policy
@@ -21,16 +22,18 @@ class Backlog:
         self.queues: dict[Kind, deque[Group]] = {}
         self.unsent: deque[TaskState] = deque()
         self._waiting: list[TaskState] = []  # For their old versions to stop.
+        self._holdback = Holdback()
         self._filled_at = 0  # After how many of the state's changes.
 
     def ungrouped(self, state: State) -> list[TaskState]:
-        """The pending tasks that are in no queue."""
+        """The pending tasks that are in no queue, but for those that are held back and have no news."""
         new = itertools.takewhile(lambda task: task.moved_at >= self._filled_at, reversed(state.pending))
         still_waiting = (task for task in self._waiting if task in state.pending and task.moved_at < self._filled_at)
-        return [*still_waiting, *new]
+        return list(dict.fromkeys([*still_waiting, *new, *self._holdback.woken(state)]))
 
     def refill(self, state: State, policy: Policy) -> None:
         ready, self._waiting = grouping.ready_among(state, self.ungrouped(state))
+        ready = self._holdback.release(state, ready, set(self._waiting), policy)
         self._filled_at = state.changes
         alike: dict[Kind, list[TaskState]] = defaultdict(list)
         for task in ready:
@@ -44,7 +47,7 @@ class Backlog:
             if policy.for_profile(kind.profile).pooled and shares[kind] < math.inf:
                 tasks += [task for group in queue for task in group.tasks]
                 queue.clear()
-            groups = grouping.into_jobs(kind, tasks, shares[kind], policy)
+            groups = grouping.into_jobs(kind, tasks, shares[kind], policy, self._holdback.standings)
             queue.extendleft(reversed(groups))  # Retries go first.
             for turn, group in enumerate(groups):
                 unsent.append((turn, [task for task in group.tasks if stock.needs(task) and task in new]))
@@ -62,4 +65,4 @@ class Backlog:
         """The next `refill` groups all pending tasks anew."""
         self.queues.clear()
         self.unsent.clear()
-        self._waiting, self._filled_at = [], 0
+        self._waiting, self._holdback, self._filled_at = [], Holdback(), 0

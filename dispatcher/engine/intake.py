@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 
 from dispatcher.config import profiles
 from dispatcher.config.defaults import Defaults
+from dispatcher.contexts.base import ShellContext
 from dispatcher.engine.backend import Backend
 from dispatcher.engine.request import Profile, Request
+from dispatcher.engine.resume.identity import describe
 from dispatcher.errors import ConfigError
 from dispatcher.helpers import log
-from dispatcher.model import NO_NEEDS, Needs, TaskSpec
+from dispatcher.model import NO_FLOW, NO_NEEDS, Needs, TaskSpec
 from dispatcher.resources import Resources
 from dispatcher.task import Task, spec_of
 
@@ -23,11 +26,18 @@ def checked_tasks(
     tasks: Sequence[Task], resources: Resources, machine: Backend, defaults: Defaults
 ) -> tuple[list[TaskSpec], dict[str, Profile]]:
     specs, found, too_long = [], dict[str, Profile](), []
+    positions = functools.cache(lambda: {id(task): index for index, task in enumerate(tasks)})
+
+    def position_of(earlier: Task) -> int:
+        if id(earlier) not in positions():
+            raise ConfigError(f"it comes after {earlier!r}, which is not in the submission")
+        return positions()[id(earlier)]
+
     for index, task in enumerate(tasks):
         if not isinstance(task, Task):
             raise ConfigError(f"task {index} must be a Task, not a {type(task).__name__}; see Task.load_from_dict")
         try:
-            specs.append(spec_of(task))
+            specs.append(spec_of(task, position_of))
             needs = specs[-1].needs
             if needs is NO_NEEDS:
                 continue
@@ -67,6 +77,12 @@ def validate_on_machine(request: Request) -> None:
     by_profile: dict[str, list[TaskSpec]] = defaultdict(list)
     for spec in request.specs:
         by_profile[spec.needs.profile].append(spec)
+    _require_a_place_for_remote_files(request)
+    if request.is_pipeline and request.resources.strategy["ratio_unfinished"]:
+        raise ConfigError(
+            "strategy.ratio_unfinished would abandon the last stages of tasks that depend on each other. "
+            "To let a task do without some of its inputs, give it allow_missing"
+        )
     common = request.forward_common + request.backward_common
     for profile, specs in by_profile.items():
         resources = request.all_resources[profile]
@@ -77,6 +93,16 @@ def validate_on_machine(request: Request) -> None:
                 f"para_deg starts all of a job's tasks on the first of its {resources.number_node} nodes. "
                 f"Unless they use the others by themselves, {remedy}"
             )
+
+
+def _require_a_place_for_remote_files(request: Request) -> None:
+    context = request.machine.context
+    name, has_a_disk = type(context).__name__, isinstance(context, ShellContext) and context.live
+    for spec in (each for each in request.specs if each.flow is not NO_FLOW):
+        if spec.flow.remote_inputs and not has_a_disk:
+            raise ConfigError(f"{describe(spec)} has remote_inputs, and {name} cannot see the jobs' disks")
+        if spec.flow.remote_outputs and not (context.in_place or context.kept):
+            raise ConfigError(f"{describe(spec)} has remote_outputs, and {name} has no place where they could stay")
 
 
 def _stays_on_the_first_node(spec: TaskSpec) -> bool:

@@ -47,8 +47,9 @@ def _of_profile(request: Request, site: str, machine: Backend, name: str, profil
         max_continuations=strategy["max_continuations"],
         no_retry_on=tuple(strategy["no_retry_on"]),
         wants_pool=resources.pool,
-        pool_settings=fingerprint([settings, request.backward_common]),
-        replicated=resources.pool and machine.replicated(resources),
+        is_pipeline=request.is_pipeline,
+        pool_settings=fingerprint([settings, request.backward_common, request.is_pipeline]),
+        replicated=(resources.pool or request.is_pipeline) and machine.replicated(resources),
         job_size=machine.job_size(sized),
         fills_a_job=resources.fills_a_job,
         slots=resources.slots,
@@ -56,18 +57,19 @@ def _of_profile(request: Request, site: str, machine: Backend, name: str, profil
         gpus=resources.gpu_per_node,
         nodes=max(1, resources.number_node),
         site=site,
-        traits=_traits_of(machine),
+        traits=traits_of(machine),
         profiles=profiles,
     )
 
 
-def _traits_of(machine: Backend) -> Traits:
+def traits_of(machine: Backend) -> Traits:
     return Traits(
         is_one_host=machine.is_one_host,
         can_fence=machine.context.live,
         can_claim_tasks=machine.context.live and machine.context.has_task_claims,
         lags=machine.context.lags,
         jobs_share_a_disk=not machine.context.fetches_inputs,
+        in_place=machine.context.in_place,
         needs_receiving=machine.needs_receiving,
         forgets_cancelled_elements=machine.forgets_cancelled_elements,
         terminated_cause=machine.terminated_cause,

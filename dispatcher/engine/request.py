@@ -151,6 +151,7 @@ class Request:
     machine_given: bool = True
     profiles: Mapping[str, Profile] = field(default_factory=dict)
     name: str | None = None
+    is_pipeline: bool = False  # Some of its tasks come after others.
 
     @functools.cached_property
     def all_resources(self) -> dict[str, Resources]:
@@ -199,6 +200,7 @@ class Request:
             profiles={name: profile.overlay for name, profile in self.profiles.items()},
             allow_absent=self.options.allow_absent,
             allow_overlaps=self.options.allow_overlaps,
+            is_pipeline=self.is_pipeline,
         )
 
     @classmethod
@@ -244,6 +246,7 @@ class Request:
             success_file=settings.success_file,
             options=replace(options, allow_absent=settings.allow_absent, allow_overlaps=settings.allow_overlaps),
             name=record.state.name,
+            is_pipeline=settings.is_pipeline,
         )
 
 

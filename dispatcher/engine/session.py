@@ -12,6 +12,7 @@ from dispatcher.engine.clock import Clock
 from dispatcher.engine.request import Request
 from dispatcher.errors import CancelledError
 from dispatcher.helpers import log, paths
+from dispatcher.model import Input
 from dispatcher.record import outline
 from dispatcher.record.lock import Message
 from dispatcher.record.record import Record
@@ -72,6 +73,7 @@ class Session:
         state = record.state
         self.before = Before(state.ending, state.settings, state.forced, state.has_asked, state.changes)
         self.admitted = 0  # How many of the listed tasks it has taken in.
+        self.common_now: tuple[Input, ...] = ()  # The common inputs, as they were then.
         self.derived: dict[tuple[object, object], Any] = {}  # See `until_next_admission`.
         self.cancelling = False
         self.takes_messages = True  # Not if it runs within another session, which they are meant for.

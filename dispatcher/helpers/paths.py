@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import errno
 import fnmatch
+import glob
 import os
 import re
 import stat
@@ -27,6 +28,7 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 RECORD_FOLDER = ".dispatcher"
 SUPERSEDED = "superseded"  # In that folder.
 FACADE_LOG = "dpdispatcher.log"
+CATCH_ALLS = (".", "*", "**", "**/*")  # Patterns that say nothing of any one file.
 
 
 class InRecordFolderError(ConfigError):
@@ -65,6 +67,21 @@ def shown(path: Path) -> str:
 
 def join(folder: str, name: str) -> str:
     return name if folder == "." else f"{folder}/{name}"
+
+
+def pattern_in(folder: str, pattern: str) -> str:
+    """A folder's pattern as one of the work dir."""
+    return folder if pattern == "." else join(glob.escape(folder) if is_glob(pattern) else folder, pattern)
+
+
+def climb(folder: str, path: str, what: str) -> tuple[str, str]:
+    """For a path that begins with `..`: the folder that those lead to, and the rest."""
+    parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".")]
+    while parts[:1] == [".."]:
+        if folder == ".":
+            raise ConfigError(f"{what} {path!r} leaves the work dir")
+        folder, parts = parent(folder), parts[1:]
+    return folder, normalise("/".join(parts), what)
 
 
 def parent(path: str) -> str:

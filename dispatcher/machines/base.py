@@ -24,7 +24,7 @@ from dispatcher.script import header, render
 
 # Profiles are often copied between machines, so these keys may stand under any context.
 _SSH_KEYS = ("hostname", "username", "password", "port", "timeout", "key_filename", "passphrase")
-_ONLY_IF_SET = ("cache_size", "leftovers_size", "private_folders")  # Few configs have them; dpdispatcher's none.
+_ONLY_IF_SET = ("cache_size", "leftovers_size", "keep_root", "private_folders")  # dpdispatcher has none of them.
 _TIME_TO_STORE = 600
 
 
@@ -68,6 +68,7 @@ class Machine(Backend):
         commands: Mapping[str, str | None] | None = None,
         cache_size: str | int | None = None,
         leftovers_size: str | int = "10G",
+        keep_root: File | None = None,
         private_folders: bool = True,
     ) -> None:
         if not (context or context_type) and isinstance(remote_profile, Mapping) and remote_profile.get("hostname"):
@@ -86,6 +87,7 @@ class Machine(Backend):
             "commands": commands,
             "cache_size": cache_size,
             "leftovers_size": leftovers_size,
+            "keep_root": keep_root,
             "private_folders": private_folders,
         }
         if context:

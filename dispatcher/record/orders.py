@@ -18,6 +18,7 @@ class Deed(str, Enum):
     CANCEL = "cancel"
     DRAIN = "drain"  # Cancel whatever has not started.
     RETRY = "retry"
+    AGAIN = "again"  # The same, and finished tasks too.
 
 
 class Order(NamedTuple):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from enum import Enum
 
 from dispatcher.helpers import paths
 from dispatcher.model import Cause, Presence
+from dispatcher.record import stages
 from dispatcher.record.last_words import Words
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.state import State
@@ -21,6 +23,7 @@ class Status(str, Enum):
     """`TaskResult.state`."""
 
     PENDING = "pending"
+    BLOCKED = "blocked"
     WAITING = "waiting"
     RUNNING = "running"
     COLLECTING = "collecting"
@@ -38,7 +41,8 @@ _BY_PHASE = {
     Phase.FAILED: Status.FAILED,
     Phase.ABANDONED: Status.ABANDONED,
 }
-_ABOUT_A_FILE = (Cause.MISSING_OUTPUT, Cause.LOST_OUTPUT, Cause.LOST_INPUT)
+MOST_PRODUCERS = 10
+_ABOUT_A_FILE = (Cause.MISSING_OUTPUT, Cause.LOST_OUTPUT, Cause.LOST_INPUT, Cause.CHANGED_INPUT)
 _KIND_WITH_A_FILE = re.compile(rf"({'|'.join(_ABOUT_A_FILE)}) (.+?)( \(\d+ of \d+ files are left\))?")
 
 
@@ -70,10 +74,12 @@ def _will_not_start(task: TaskState) -> bool:
     return task.cancel is not None and task.phase in (Phase.LIVE, Phase.PENDING)
 
 
-def status_of(task: TaskState, running: Container[TaskState] = ()) -> Status:
+def status_of(task: TaskState, running: Container[TaskState] = (), blocked: Container[TaskState] = ()) -> Status:
     if task in running:
         return Status.RUNNING
-    return Status.CANCELLED if is_cancelled(task) or _will_not_start(task) else _BY_PHASE[task.phase]
+    if is_cancelled(task) or _will_not_start(task):
+        return Status.CANCELLED
+    return Status.BLOCKED if task in blocked else _BY_PHASE[task.phase]
 
 
 def counts_of(state: State) -> dict[str, int]:
@@ -89,6 +95,10 @@ def counts_of(state: State) -> dict[str, int]:
         if task.is_listed and task not in running and _will_not_start(task):
             counts[_BY_PHASE[task.phase]] -= 1
             counts[Status.CANCELLED] += 1
+    for task in stages.blockage(state).blocked:
+        if task.is_listed and task not in running and not task.cancel:
+            counts[_BY_PHASE[task.phase]] -= 1
+            counts[Status.BLOCKED] += 1
     return {status.value: counts[status] for status in Status}
 
 
@@ -97,7 +107,21 @@ def reasons_of(state: State) -> dict[str, int]:
     return dict(Counter(job.reason for job in state.live.values() if job.reason).most_common())
 
 
-def result_of(state: State, task: TaskState, shared: Container[str], running: Container[TaskState] = ()) -> TaskResult:
+def waits_for(state: State, task: TaskState, shared: Container[str]) -> list[str]:
+    """The first few of its producers that have no result yet."""
+    lacking = (producer for producer, _ in state.producers_of(task) if not producer.is_done)
+    return (
+        [name_of(each, shared) for each in itertools.islice(lacking, MOST_PRODUCERS)] if task in state.lacking else []
+    )
+
+
+def result_of(
+    state: State,
+    task: TaskState,
+    shared: Container[str],
+    running: Container[TaskState] = (),
+    blocked: Mapping[TaskState, TaskState] | None = None,
+) -> TaskResult:
     job, failure = state.job_of(task), task.failure
     exit_code = 0 if task.is_done else None
     notes, words = [], Words()
@@ -110,7 +134,7 @@ def result_of(state: State, task: TaskState, shared: Container[str], running: Co
         name=name_of(task, shared),
         index=-1 if task.position is None else task.position,
         task_work_path=task.spec.folder,
-        state=status_of(task, running).value,
+        state=status_of(task, running, blocked or ()).value,
         attempts=task.attempts - task.attempts_before,
         cause=failure.cause.value if failure else None,
         exit_code=exit_code,
@@ -122,6 +146,8 @@ def result_of(state: State, task: TaskState, shared: Container[str], running: Co
         began=task.attempt.start if task.attempt else None,
         ended=task.attempt.end if task.attempt else None,
         params=json.loads(task.spec.params) if task.spec.params else {},
+        waits_for=[] if task.is_done or task in running else waits_for(state, task, shared),
+        blocked_by=name_of(blocked[task], shared) if blocked and task in blocked else None,
     )
 
 
@@ -162,8 +188,17 @@ def all_of(state: State, unlisted: bool = False) -> list[TaskResult]:
 
 
 def of_tasks(state: State, tasks: Iterable[TaskState]) -> list[TaskResult]:
-    shared, running = shared_in(state), running_tasks(state)
-    return [result_of(state, task, shared, running) for task in tasks]
+    shared, running, blocked = shared_in(state), running_tasks(state), stages.blockage(state).blocked
+    return [result_of(state, task, shared, running, blocked) for task in tasks]
+
+
+def blocked_by_failure(state: State) -> dict[str, list[str]]:
+    """The names of the blocked tasks, by that of a failed one that is the cause."""
+    found, blocked = defaultdict(list), stages.blockage(state).blocked
+    shared = shared_in(state) if blocked else ()
+    for task in sorted((each for each in blocked if each.is_listed and not each.cancel), key=lambda task: task.index):
+        found[name_of(blocked[task], shared)].append(name_of(task, shared))
+    return dict(found)
 
 
 def failures_of(state: State) -> list[TaskResult]:

@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 
 import msgspec
 
-from dispatcher.model import Cause, Input, Presence, TaskSpec
+from dispatcher.model import Cause, Input, KeptResult, Presence, TaskSpec
 from dispatcher.record.values import (
     NO_CHECKPOINT,
     Allocation,
@@ -81,7 +81,9 @@ class TaskState(_Row):
     forerunner: str = ""  # The family of the task with another command whose place it has taken.
     is_dropped: bool = False  # Another version has taken its place, or it has left the record.
     is_open: bool = False  # In a pool's list, and not known to be claimed.
+    is_taken: bool = False  # Its claim has shown that a job has it, whose events may be late.
     is_failing: bool = False  # Ended without success, in a job that is live.
+    is_asked_again: bool = False  # Finished, and its user wants a new version all the same.
     is_recalled: bool = False  # Live, and to be taken out of its job.
     logs_are_due: bool = False  # Failed; the logs are not home yet.
     fetching: bool = False  # A download of its files has begun and not ended.
@@ -101,6 +103,9 @@ class TaskState(_Row):
     doubts: Files = ()  # Inputs that it may have read in another state. With a time, it may have written them.
     required: tuple[str, ...] | None = None  # The outputs that its job had to leave, if those are not all.
     log_offsets: tuple[LogOffset, ...] = ()
+    succeeded_in: tuple[str, int] | None = None  # The run and the tag number, once its result has been taken back.
+    brought: tuple[Input, ...] = ()  # From the work dir: what was sent for it besides its own inputs.
+    kept: KeptResult | None = None
 
     def __post_init__(self) -> None:
         """Decoding gives each task a copy of what thousands have in common, which would double their memory."""
@@ -197,6 +202,7 @@ class JobState(_Row):
     outputs_optional: bool = False
     pool: str = ""
     seat: int = 0  # The number of its list in the pool.
+    waiting: int = 0  # So many tasks at the end of that list had producers that were not through.
 
     # What the scheduler says.
     id: str | None = None
@@ -266,6 +272,11 @@ class JobState(_Row):
     def script_is_through(self) -> bool:
         """Whether the script ended by itself. Other replicas may outlive the one that writes the events."""
         return self.exit is not None and self.exit.how.is_final and not self.replicated
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether it has left, and may have tasks on its list that other jobs will take when they are ready."""
+        return self.waiting > 0 and self.script_is_through
 
     @property
     def is_in_queue(self) -> bool:

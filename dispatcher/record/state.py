@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import msgspec
 
-from dispatcher.model import Input
+from dispatcher.model import Feed, Input, TaskSpec
 from dispatcher.record.rows import JobState, RunFolder, Stock, TaskState, Tree
 from dispatcher.record.values import NO_CHECKPOINT, Attempt, Ending, Files, Home, Phase, Settings
+from dispatcher.script.layout import TaskEnd
 
 Tasks = dict[TaskState, None]  # A set that keeps its order.
 
@@ -23,6 +24,7 @@ class Pool:
     jobs: list[JobState] = field(default_factory=list)
     seats: int = 0  # How many lists have been given a number.
     open: Tasks = field(default_factory=dict)
+    unready: Tasks = field(default_factory=dict)  # Those of them that lack a producer's result.
     running: Tasks = field(default_factory=dict)
 
 
@@ -99,6 +101,13 @@ class State(msgspec.Struct, dict=True, eq=False):
         self.unaudited: Tasks = {}  # Those that are in no job, and have no result.
         self.writers = [task for task in self.versions if task.job or task.files]  # And again when their files change.
         self._held: dict[str, Tasks] = {}  # By job.
+        self.consumers: dict[str, dict[TaskState, Feed]] = {}  # By their producer's first uid.
+        self.lacking: dict[TaskState, int] = {}  # How many results a task has yet to get, if any.
+        self.moves: list[TaskState] = []  # Where tasks feed each other: each task again when its phase changes.
+        self.setbacks: Tasks = {}  # Those that have ended without a result, or are to start over with another tag.
+        self.tamperers: Tasks = {}  # Their latest attempt changed a result that they read.
+        for task in self.tasks.values():
+            self._link(task)
         for task in self.versions:
             self.reindex(task)
             if task.job and task.attempt == (in_job := self.jobs[task.job].attempts.get(task.number)):
@@ -111,6 +120,16 @@ class State(msgspec.Struct, dict=True, eq=False):
 
     def current_version(self, first_uid: str) -> TaskState | None:
         return self._later_versions.get(first_uid) or self.tasks.get(first_uid)
+
+    def producers_of(self, task: TaskState) -> Iterator[tuple[TaskState, Feed]]:
+        """Their current versions, but for those that it does without."""
+        for feed in task.spec.flow.feeds:
+            if not feed.is_missing and (producer := self.current_version(feed.task)):
+                yield producer, feed
+
+    def consumers_of(self, task: TaskState) -> list[TaskState]:
+        """But for those that do without it."""
+        return [each for each, feed in self.consumers.get(task.first_uid, {}).items() if not feed.is_missing]
 
     def job_of(self, task: TaskState) -> JobState | None:
         """Its latest."""
@@ -176,10 +195,19 @@ class State(msgspec.Struct, dict=True, eq=False):
         self.tasks[task.uid], task.moved_at = task, self.changes
         if task.first_uid != task.uid:
             self._later_versions[task.first_uid] = task
+        self._link(task)
+        self.reindex(task)
+
+    def describe(self, task: TaskState, spec: TaskSpec) -> None:
+        self._unlink(task)
+        task.spec = spec
+        self._link(task)
         self.reindex(task)
 
     def drop(self, task: TaskState) -> None:
         del self.tasks[task.uid]
+        self._unlink(task)
+        self._count_result(task, -task.is_done)
         self._later_versions.pop(task.first_uid, None)
         self.trees[task.tree].has_old_versions = True
         if task.is_listed:
@@ -195,11 +223,16 @@ class State(msgspec.Struct, dict=True, eq=False):
         if task.is_listed:
             self.counts[task.phase] -= 1
             self.counts[phase] += 1
-        task.phase, task.moved_at = phase, self.changes
+        was_done, task.phase, task.moved_at = task.is_done, phase, self.changes
+        if was_done and not task.is_done:
+            task.succeeded_in = task.succeeded_in or (task.run, task.tag_number)
+        if (self.consumers or task.spec.flow.inputs) and not task.is_dropped:
+            self.moves.append(task)
+            self._count_result(task, task.is_done - was_done)
         task.is_failing = task.is_unannounced = False
         task.logs_are_due = phase is Phase.FAILED and not task.is_dropped
         if phase is not Phase.LIVE:
-            task.is_recalled = task.is_open = False
+            task.is_recalled = task.is_open = task.is_taken = False
         if phase is Phase.FINISHED and not task.is_dropped:
             self.proven = self.proven or self.has_current_env(task)
             task.failure, task.checkpoint, task.cancel = None, NO_CHECKPOINT, None
@@ -244,6 +277,10 @@ class State(msgspec.Struct, dict=True, eq=False):
         _file(self.unsynced, task, task.is_unsynced)
         _file(self.unaudited, task, task.is_unaudited and phase is not Phase.LIVE and not task.is_done)
         _file(self.old_parts, task, task.part is not None and task.part.is_old)
+        has_ended = phase is Phase.FAILED or phase is Phase.ABANDONED
+        _file(self.setbacks, task, is_current and (has_ended or (phase is Phase.PENDING and task.tag_number > 0)))
+        if task.spec.flow.feeds:
+            _file(self.tamperers, task, task.attempt is not None and task.attempt.result is TaskEnd.CHANGED_INPUT)
         if task.is_replaced:
             self.replaced[task.uid] = task
         elif self.replaced.get(task.uid) is task:
@@ -251,11 +288,31 @@ class State(msgspec.Struct, dict=True, eq=False):
         if task.job:
             self._index_in_job(task, self.jobs[task.job], is_held=phase is Phase.LIVE)
 
+    def _link(self, task: TaskState) -> None:
+        for feed in task.spec.flow.feeds:
+            self.consumers.setdefault(feed.task, {})[task] = feed
+            if not (feed.is_missing or ((producer := self.current_version(feed.task)) and producer.is_done)):
+                self.lacking[task] = self.lacking.get(task, 0) + 1
+
+    def _unlink(self, task: TaskState) -> None:
+        self.lacking.pop(task, None)
+        for feed in task.spec.flow.feeds:
+            del self.consumers[feed.task][task]
+            if not self.consumers[feed.task]:
+                del self.consumers[feed.task]
+
+    def _count_result(self, producer: TaskState, change: int) -> None:
+        for task in self.consumers_of(producer) if change else ():
+            if lacking := self.lacking.pop(task, 0) - change:
+                self.lacking[task] = lacking
+            self.reindex(task)
+
     def _index_in_job(self, task: TaskState, job: JobState, is_held: bool) -> None:
         _file(self._held.setdefault(job.name, {}), task, is_held)
         if pool := self.pool_of(job):
             attempt = job.attempts.get(task.number)
             _file(pool.open, task, is_held and task.is_open)
+            _file(pool.unready, task, is_held and task.is_open and task in self.lacking)
             _file(pool.running, task, is_held and attempt is not None and attempt.end is None)
 
 

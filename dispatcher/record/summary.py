@@ -39,6 +39,8 @@ def of(state: State, details: bool = False, unlisted: bool = False) -> dict[str,
         "unlisted_results": len(results.unlisted_results(state)),
         "reasons": results.reasons_of(state),
         "failures": _failures(state),
+        "blocked": results.blocked_by_failure(state),
+        "unready": sum(task.is_listed and not task.is_done for task in state.lacking),
         "jobs": [_job(each, _tasks_in(state, each)) for each in (state.jobs if details else state.live).values()],
     }
     return {**summary, "tasks": [vars(task) for task in results.all_of(state, unlisted)]} if details else summary

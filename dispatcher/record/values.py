@@ -83,6 +83,7 @@ class Settings(msgspec.Struct, frozen=True):
     profiles: dict[str, dict[str, Any]] = {}  # What tasks lay over the resources, by its digest.
     allow_absent: bool = False
     allow_overlaps: bool = False
+    is_pipeline: bool = False
 
 
 class Home(NamedTuple):

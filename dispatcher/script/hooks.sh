@@ -32,7 +32,7 @@ _dp_release() { echo closed >"$_dp_run/claims/$_dp_name"; }
 # Succeeds for a task that failed by itself before a requeue. That is the driver's to retry, perhaps in another job by now.
 _dp_failed_before() {
     local PATH=$_dp_path
-    grep -E "^[^ ]+ end $_dp_i [0-9]+ [0-9]+ (exit|missing|timeout|background|lost-|gone-)" "$_dp_run/events/$_dp_name" |
+    grep -E "^[^ ]+ end $_dp_i [0-9]+ [0-9]+ (exit|missing|timeout|background|changed|lost-|gone-)" "$_dp_run/events/$_dp_name" |
         grep -qvE ' (137|143) [0-9]+ exit'
 }
 

@@ -10,6 +10,7 @@ PEEKS = "peeks"
 FOLDERS = ("jobs", "intents", "claims", "events", "logs", "tags", "marks")
 JOBS, INTENTS, CLAIMS, EVENTS, LOGS, TAGS, MARKS = FOLDERS
 POOLS = "pools"
+WAITING = "waiting"
 IMAGES = "images"
 BLOBS = "blobs"
 
@@ -17,7 +18,8 @@ BLOBS = "blobs"
 FENCED = b"fenced\n"
 CLOSED = b"closed\n"
 
-NAME_SEPARATOR = "\x1f"  # In a `wrote` or an `unstored` event.
+NAME_SEPARATOR = "\x1f"  # Between the paths of an event.
+MOST_CHANGED = 20  # A task that has changed its inputs names no more of them.
 
 _MARK = ".ok."
 
@@ -34,6 +36,7 @@ class TaskEnd(str, Enum):
     LOST_INPUT = "lost-input"
     LOST_COMMON_INPUT = "lost-common"  # Before anything had run in its tree.
     GONE_COMMON_INPUT = "gone-common"  # Later, so a task may have used it up.
+    CHANGED_INPUT = "changed"  # A file that it may only read is no longer what it was.
     LOST_FOLDER = "lost-folder"
     LOST_NODE = "lost-node"  # Another one than the job's first, which goes on.
     SPOILT = "spoilt"  # It did not run, as an earlier attempt has changed what it needs in order to start afresh.
@@ -114,6 +117,16 @@ def seat(pool_id: str, number: int) -> str:
     return f"{POOLS}/{pool_id}.{number}"
 
 
+def waiting(home: str, position: int) -> str:
+    """A task of a pool whose producers had not all finished: its entry, and their tags."""
+    return f"{WAITING}/{home}.{position}"
+
+
+def consumers(pool_id: str, tag_or_job: str) -> str:
+    """The waiting tasks that may be ready once this task has finished, or this job's list has been offered."""
+    return f"{WAITING}/{pool_id}.{tag_or_job}"
+
+
 def image(digest: str) -> str:
     """A container's image, pulled from the URI that has this digest."""
     return f"{IMAGES}/{digest}.sif"
@@ -129,7 +142,7 @@ def drain(job: str) -> str:
     return f"{job}:rest"
 
 
-def peek_result(tag: str) -> str:
+def result(tag: str) -> str:
     return f"results/{tag}.tar"
 
 

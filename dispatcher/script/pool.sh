@@ -14,9 +14,12 @@ _dp_most_fruitless=8  # So many lists without a task that is short enough, and a
 _dp_get() { _dp_got=''; _dp_is_there "$_dp_run" "$1" && read -r _dp_got 2>/dev/null <"$_dp_run/$1"; }
 _dp_put() { printf '%-63s\n' "$2" 2>/dev/null 1<>"$_dp_run/$1"; }
 
-# 1 if it is taken, and 2 if it cannot be made. For the void, see engine/loop/pools.py.
+_dp_fetch_file() { _dp_is_there "$_dp_run" "$1"; }
+_dp_has_tag() { _dp_is_there "$_dp_run" "tags/$1"; }
+
+# _dp_take_claim NAME [TEXT]: 1 if it is taken, and 2 if it cannot be made. For the void, see engine/loop/pools.py.
 _dp_take_claim() {
-    { echo "$_dp_name" >"$_dp_run/$1"; } 2>/dev/null || { _dp_why_not_claimed "$1"; return; }
+    { echo "${2:-$_dp_name}" >"$_dp_run/$1"; } 2>/dev/null || { _dp_why_not_claimed "$1"; return; }
     [[ ! -e $_dp_run/$1.void ]]
 }
 
@@ -47,10 +50,11 @@ _dp_has_work() {
         _dp_take_claim() { ! _dp_get "$1"; }
         _dp_event() { :; }
         _dp_write_hint() { :; }
+        _dp_announce() { :; }
         _dp_node_cpus=0
         _dp_has_lost_patience() { return 1; }
         _dp_begin_dealing
-        _dp_choose || ((_dp_is_through))
+        _dp_choose || ((_dp_is_through)) || { ((_dp_is_pipeline)) && _dp_has_waiting_tasks; }
     )
 }
 
@@ -77,20 +81,23 @@ _dp_win() {
     ((_dp_has_heard && _dp_deadline)) && _dp_is_too_long && return 1
     _dp_take_claim "claims/$_dp_home.$_dp_position" || _dp_after_no_claim $? || return
     # A purge takes a list before the younger claims, whose absence then proves nothing.
-    [[ -e $_dp_run/jobs/$_dp_home.tasks ]] || { _dp_last=-1; return 1; }
+    [[ -e $_dp_run/$_dp_list_file ]] || { _dp_last=-1; return 1; }
     _dp_number=$_dp_position _dp_fruitless=0
-    [[ $_dp_home == "$_dp_name" ]] || _dp_number_taken_task
+    _dp_is_its_own_list || _dp_number_taken_task
     ((_dp_position < _dp_hinted + 16)) || _dp_write_hint
     ((!_dp_deadline)) || _dp_note_start
 }
 
-# Succeeds if the claim is this job's own, from before a requeue.
+_dp_is_its_own_list() { [[ $_dp_list_file == "jobs/$_dp_name.tasks" ]]; }
+
+# Succeeds if the claim is this job's own, from before a requeue. What it had taken from others, its events name.
 _dp_after_no_claim() {
     if (($1 == 2)); then
         _dp_cannot_deal "cannot claim a task in $_dp_run/claims: is the disk full?"
         return 1
     fi
-    if ((_dp_requeued)) && _dp_get "claims/$_dp_home.$_dp_position" && [[ $_dp_got == "$_dp_name" ]]; then
+    if ((_dp_requeued)) && { [[ $_dp_again_as ]] || _dp_is_its_own_list; } &&
+        _dp_get "claims/$_dp_home.$_dp_position" && [[ $_dp_got == "$_dp_name" ]]; then
         _dp_entry="$_dp_entry _dp_required=()"  # It may have used its inputs up.
         return 0
     fi
@@ -107,7 +114,7 @@ _dp_is_gone() { (($1 < _dp_skip_to)) || { _dp_get "claims/$_dp_home.$1" && [[ $_
 
 _dp_read_hint() {
     _dp_hinted=-16  # Another job is at work on this list, so the next claim is told at once.
-    [[ $_dp_again_as ]] && return
+    [[ $_dp_list ]] || return
     ((_dp_requeued)) && [[ $_dp_home == "$_dp_name" ]] && return  # It is looking for its own claims.
     _dp_get "pools/$_dp_pool.$_dp_list" || return
     [[ $_dp_got == - ]] && _dp_last=-1
@@ -116,6 +123,7 @@ _dp_read_hint() {
 
 _dp_write_hint() {
     ((_dp_has_passed || ${#_dp_first_held[@]})) || [[ $_dp_again_as ]] && return
+    [[ $_dp_list ]] || { _dp_write_ready_hint; return; }
     _dp_hinted=$_dp_position
     _dp_put "pools/$_dp_pool.$_dp_list" "$_dp_home $((_dp_position + 1))"
 }
@@ -128,9 +136,12 @@ _dp_next_list() {
     if [[ $_dp_list ]]; then
         _dp_visited[_dp_list]=$_dp_has_passed _dp_fruitless=$((_dp_fruitless + _dp_has_passed))
         ((_dp_has_passed)) || _dp_put "pools/$_dp_pool.$_dp_list" -
+    elif ((_dp_has_passed)); then
+        _dp_is_behind=1  # See waiting.sh.
     fi
     _dp_list='' _dp_again_as='' _dp_has_passed=0 _dp_last=-1
-    _dp_open_unfinished || { ((_dp_fruitless < _dp_most_fruitless)) && _dp_find_list; }
+    _dp_open_unfinished || { ((_dp_fruitless < _dp_most_fruitless)) && _dp_find_list; } ||
+        { ((_dp_is_pipeline)) && _dp_open_ready_task; }
 }
 
 # After a requeue: a task that this job had taken, and was stopped in.
@@ -139,7 +150,8 @@ _dp_open_unfinished() {
     for number in "${!_dp_unfinished[@]}"; do
         home=${_dp_unfinished[number]% *} position=${_dp_unfinished[number]#* }
         unset "_dp_unfinished[$number]"
-        if _dp_is_number "$position" && _dp_fetch_list "$home" && _dp_open_list "$home"; then
+        _dp_is_number "$position" || continue
+        if { ((_dp_is_pipeline)) && _dp_open_waiting "$home.$position"; } || { _dp_fetch_list "$home" && _dp_open_list "$home"; }; then
             _dp_again_as=$number _dp_skip_to=$position _dp_last=$position
             return 0
         fi

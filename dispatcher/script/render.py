@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from dispatcher.config import units
 from dispatcher.helpers import paths
 from dispatcher.helpers.digests import fingerprints_so_far
-from dispatcher.model import Launch, Member, Parcel
+from dispatcher.model import NO_SUPPLY, Launch, Member, Parcel, Supply
 from dispatcher.resources import Resources
 from dispatcher.script import container, environment, layout, library
 from dispatcher.script.words import quote
@@ -19,7 +19,7 @@ from dispatcher.script.words import quote
 LONG_LIST = 100  # A list of more common inputs is written once for their tree, and not for each launch.
 _RUNNER = (
     *("runner.sh", "events.sh", "hooks.sh", "setup.sh", "strict.sh", "stopping.sh", "deadline.sh", "watchdog.sh"),
-    *("dealer.sh", "slot.sh", "inputs.sh", "patterns.sh", "outputs.sh", "parts.sh", "strays.sh"),
+    *("dealer.sh", "slot.sh", "inputs.sh", "fed.sh", "patterns.sh", "outputs.sh", "parts.sh", "strays.sh"),
     *("marks.sh", "attempts.sh", "checkpoints.sh", "last_words.sh"),
     *("shared_disk.sh", "shared_logs.sh", "launchers.sh"),
 )
@@ -83,7 +83,10 @@ def script(launch: Launch, frame: Frame) -> str:
         "",
     ]
     before, after = library.load("main.sh").split("\n: the set-up\n")
-    setup = [*environment.setup(resources), *container.lines(resources, frame.also_read, launch.reruns)]
+    setup = [
+        *environment.setup(resources),
+        *container.lines(resources, (*frame.also_read, *launch.remote_inputs), launch.reruns),
+    ]
     return "\n".join([*lines, before, *setup, after, ""])
 
 
@@ -111,9 +114,19 @@ def _for_the_dealer(launch: Launch, frame: Frame) -> Iterator[str]:
         yield f"_dp_pool={launch.seat.pool} _dp_seat=$(({launch.seat.number} + _dp_element)) _dp_node={frame.node}"
         yield f"_dp_patience={launch.patience}"
         yield library.load("pool.sh")
+        yield from _for_waiting_tasks(launch) if launch.is_pipeline else ["_dp_is_pipeline=0"]
     else:
-        yield "_dp_pool=''"
+        yield "_dp_pool='' _dp_is_pipeline=0"
         yield library.load("alone.sh")
+
+
+def _for_waiting_tasks(launch: Launch) -> Iterator[str]:
+    lengths = " ".join(str(len(members)) for members in launch.jobs.values())
+    firsts = " ".join(str(sum(not each.supply.waits_for for each in members)) for members in launch.jobs.values())
+    yield f"_dp_is_pipeline=1 _dp_linger={math.ceil(units.seconds(launch.resources.linger))}"
+    yield f"_dp_first_waiting=({firsts}) _dp_last_waiting=({lengths})"
+    yield "_dp_first_waiting=${_dp_first_waiting[_dp_element]} _dp_last_waiting=$((_dp_last_waiting[_dp_element] - 1))"
+    yield library.load("waiting.sh")
 
 
 def task_lists(launch: Launch, packed: bool = False, checked: bool = False) -> dict[str, bytes]:
@@ -121,12 +134,18 @@ def task_lists(launch: Launch, packed: bool = False, checked: bool = False) -> d
 
     With `packed`, a job fetches their inputs itself. With `checked`, it looks for them before it starts a task.
     """
-    return {
-        layout.task_list(name): _list_of(
-            _entry(launch, number, member, packed, checked) for number, member in enumerate(members)
+    files = {}
+    for name, members in launch.jobs.items():
+        ready = [each for each in members if not each.supply.waits_for]  # They come first.
+        files[layout.task_list(name)] = _list_of(
+            _entry(launch, number, member, packed, checked) for number, member in enumerate(ready)
         )
-        for name, members in launch.jobs.items()
-    }
+        for number, member in enumerate(members[len(ready) :], len(ready)):
+            files[layout.waiting(name, number)] = _list_of([_entry(launch, number, member, packed, checked)])
+            if len(member.spec.flow.feeds) > 1:
+                tags = "".join(f"{tag}\n" for tag in sorted(member.supply.waits_for))
+                files[f"{layout.waiting(name, number)}.after"] = encoded(tags)
+    return files
 
 
 def _entry(launch: Launch, number: int, member: Member, packed: bool, checked: bool) -> str:
@@ -212,11 +231,26 @@ def _task(number: int, member: Member, resources: Resources, packed: bool) -> st
         text += f" _dp_given=({' '.join(map(quote, member.given))})"
     if member.sent_before:
         text += f" _dp_sent_before=({' '.join(quote(f'/{name}') for name in member.sent_before)})"
+    if member.supply is not NO_SUPPLY or packed:
+        text += _supply(member.supply, packed)
     if packed:
+        text += f" _dp_staying=({to_keep(spec.flow.remote_outputs)})"
         pack = Parcel("", spec.folder, spec.inputs).key if spec.inputs else ""
         text += f" _dp_pack={pack} _dp_shared={int(member.shared)} _dp_keep=({to_keep(spec.results)})"
         if member.shared:
             text += f" _dp_sent=({_patterns(spec.forward)})"
+    return text
+
+
+def _supply(supply: Supply, packed: bool) -> str:
+    if not (supply.required or supply.watched or (packed and (supply.brought or supply.published or supply.kept))):
+        return " _dp_is_fed="
+    text = f" _dp_is_fed=1 _dp_fed=({' '.join(map(quote, supply.required))}) _dp_watched=({_patterns(supply.watched)})"
+    if packed:
+        archives = [f"{layout.result(tag)} {folder}" for tag, folder in supply.published]
+        archives += [f"kept/{each.place}/{each.tag}.tar {each.folder}" for each in supply.kept]
+        text += f" _dp_archives=({' '.join(map(quote, archives))})"
+        text += f" _dp_brought={Parcel('', '.', supply.brought).key if supply.brought else ''}"
     return text
 
 

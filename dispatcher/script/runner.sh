@@ -3,7 +3,7 @@
 #
 # Owns: _dp_how (what to say if the script ends now), _dp_failed, _dp_requeued, _dp_path (as the job got it), _dp_epoch,
 # _dp_text (the user's lines that are being run), _dp_user_trap, _dp_pipefail, _dp_devices, _dp_slot_pids.
-# Descriptors: 189 and 190 those of a deputy, 191 the dealer's tasks, 192 a lock on those, 193 the watchdog's wake-up,
+# Descriptors: 187 and 188 the dealer's short lists, 189 and 190 those of a deputy, 191 the dealer's tasks, 192 a lock on those, 193 the watchdog's wake-up,
 # 194 and 195 a slot's tether, 196 to 198 the dealer's.
 
 _dp_how=setup _dp_failed=0 _dp_requeued=0 _dp_path=$PATH _dp_user_trap='' _dp_tmp='' _dp_text=''

@@ -26,6 +26,7 @@ _dp_run_task() {
     # The driver may revoke a task just as it starts. Each side writes before it reads, so one sees the other.
     _dp_event "start $_dp_i"
     _dp_refresh "$_dp_run"
+    [[ $_dp_is_fed ]] && _dp_look_at_fed_files
     _dp_may_be_kept_from_starting && _dp_check_start
     [[ $_dp_end == ok ]] && _dp_begin_attempt
     _dp_has_logs_already && _dp_note_log_sizes
@@ -67,7 +68,7 @@ _dp_take_task() {
         (($? > 128 && !_dp_stopped)) || { _dp_next=''; break; }  # A TMOUT of the user's may end the wait.
     done
     printf x >&192
-    _dp_scope=(.) _dp_given=() _dp_sent_before=() _dp_shared_logs=''
+    _dp_scope=(.) _dp_given=() _dp_sent_before=() _dp_shared_logs='' _dp_is_fed=''
     [[ $_dp_next ]] && eval "$_dp_next"
 }
 
@@ -184,6 +185,7 @@ _dp_end_task() {
     [[ $_dp_untagged ]] && _dp_end_steps
     [[ $_dp_left ]] && _dp_end_strays
     [[ $_dp_own_out$_dp_own_err ]] && _dp_add_to_shared_logs
+    [[ $_dp_is_fed ]] && _dp_check_fed_files
     [[ $_dp_end == ok ]] && ((!_dp_replicated)) && _dp_check_outputs
     [[ $_dp_is_marked && ($_dp_end != ok || $_dp_is_audited) ]] && _dp_close_attempt
     [[ $_dp_common_patterns ]] && ((!_dp_replicated)) && _dp_report_part

@@ -47,6 +47,7 @@ _dp_is_being_ended() {
 _dp_stop() {
     _dp_set_stop "$1"
     _dp_signal_tasks TERM
+    _dp_tell_dealer look  # It may be lingering.
 }
 
 _dp_signal_tasks() {

@@ -26,13 +26,15 @@ _dp_store() (
     fi
     pauses=(1 2 4 8 16 32)
     # A result is worth a quarter of an hour of the node.
-    [[ $1 == put && $3 == results/* ]] && while ((${#pauses[@]} < 34)); do pauses+=(30); done
+    [[ $1 == put && ($3 == results/* || $3 == kept/*) ]] && while ((${#pauses[@]} < 34)); do pauses+=(30); done
+    if [[ $1 == get ]]; then key=$2; else key=$3; fi
+    if [[ $key == kept/* ]]; then key=$_dp_keep_root/${key#*/}; else key=$_dp_prefix/$key; fi
     for pause in "${pauses[@]}" 0; do
         case $1 in
-            get) store_get "$_dp_prefix/$2" "$3" ;;
+            get) store_get "$key" "$3" ;;
             # Not worth a wait: many jobs write one hint, and Cloud Storage takes one write a second to a name.
-            hint) store_put "$2" "$_dp_prefix/$3" 2>/dev/null; return ;;
-            *) "store_$1" "$2" "$_dp_prefix/$3" ;;
+            hint) store_put "$2" "$key" 2>/dev/null; return ;;
+            *) "store_$1" "$2" "$key" ;;
         esac </dev/null
         status=$?
         ((status > 1)) || return "$status"
@@ -44,7 +46,7 @@ _dp_store() (
 
 _dp_claim() {
     local holder='' file=$_dp_run/claims/$_dp_name
-    mkdir -p "$_dp_tree" "$_dp_run"/{claims,events,jobs,logs,marks,tags,inputs,known} && echo "$_dp_id" >"$file" || exit
+    mkdir -p "$_dp_tree" "$_dp_run"/{claims,events,jobs,logs,marks,tags,inputs,known,fed,waiting} && echo "$_dp_id" >"$file" || exit
     _dp_store create "$file" "claims/$_dp_name"
     case $? in
         0)  # Cleaning removes the manifest first, so this tells a free claim from one that was cleaned away.
@@ -111,6 +113,7 @@ _dp_for_each_task() {
 
 _dp_fetch_task() {
     if ((_dp_again || _dp_attempt > 1)) && _dp_optional "tags/$_dp_tag" "$_dp_run/tags/$_dp_tag"; then return; fi
+    [[ -z $_dp_is_fed ]] || _dp_fetch_fed_files || { (($? == 3)) && _dp_lacks[_dp_i]="in the store"; } || return
     [[ -z $_dp_pack ]] || _dp_unpack "$_dp_pack" "$_dp_tree/$_dp_dir" || { (($? == 3)) && _dp_lacks[_dp_i]="in the store"; } ||
         return
     [[ -z $_dp_pack ]] || _dp_note_sent
@@ -215,6 +218,7 @@ _dp_store_leftovers() { _dp_pack_up "leftovers/$1.tar" "$_dp_tree" "${@:2}"; }
 _dp_keep_task() {
     _dp_see_to_undeclared
     local files=("${_dp_results[@]}" ${_dp_out:+"$_dp_out"} ${_dp_err:+"$_dp_err"})
+    [[ $_dp_staying ]] && _dp_leave_out_what_stays
     if [[ $_dp_end != ok ]]; then
         [[ $_dp_end == lost-* ]] && return
         _dp_let_checkpoints_go_first
@@ -226,7 +230,9 @@ _dp_keep_task() {
         _dp_pack_up "results/$_dp_tag.failed.tar" "$_dp_tree/$_dp_dir" "${files[@]}"
         return
     fi
+    [[ -z $_dp_staying ]] || _dp_store_what_stays || return
     _dp_pack_up "results/$_dp_tag.tar" "$_dp_tree/$_dp_dir" "${files[@]}" || return
+    : >"$_dp_run/fed/results.$_dp_tag.tar"
     ((_dp_replicated)) && return
     # Before the tag: if the host then vanishes, the task does not run again to make its share of them.
     [[ ! -e $_dp_run/stored ]] || _dp_keep_common stored "$_dp_i" || return

@@ -27,7 +27,7 @@ LIVE_PAUSE = 0.25
 LIVE_AFTER = 0.5  # A run that is over at once needs no display, nor the time to import one.
 RATE_WINDOW = 600
 
-_ENDED = (Status.COLLECTING, Status.DONE, Status.FAILED, Status.CANCELLED, Status.ABANDONED)
+_ENDED = (Status.COLLECTING, Status.DONE, Status.FAILED, Status.BLOCKED, Status.CANCELLED, Status.ABANDONED)
 _terminal = threading.Lock()  # Of several submissions in one process, the first gets the live display.
 
 

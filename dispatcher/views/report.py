@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import time
+from collections import defaultdict
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
 from dispatcher.helpers.disk import disk_errors
-from dispatcher.record import results
+from dispatcher.record import results, stages
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.state import State
 from dispatcher.record.values import Attempt, Ending, Stage
@@ -54,9 +56,40 @@ def _run(state: State) -> dict[str, Any]:
         "jobs": [[*_job(state, job, indices, origin, latest), job.allocation.slots or 1] for job in jobs],
         "name": state.name,
         "usage": usage.of(state),
+        **_pipeline(state, indices),
         "failed": len(failures),
         "failures": [_failure(each) for each in failures[:MOST_FAILURES]],
     }
+
+
+def _pipeline(state: State, indices: dict[TaskState, int]) -> dict[str, Any]:
+    """Each stage's tasks, the chain that took longest, and what tasks are held up by."""
+    if not state.consumers:
+        return {"stages": [], "critical": [], "held": []}
+    standings = stages.standings(state, _seconds_of)
+    by_stage: dict[int, list[int]] = defaultdict(list)
+    for task in state.listed:
+        by_stage[standings[task.first_uid].stage].append(indices[task])
+    critical, ahead = [], state.listed
+    while ahead:
+        critical.append(
+            max(ahead, key=lambda task: (standings[task.first_uid].chain, -standings[task.first_uid].stage))
+        )
+        ahead = [task for task in state.consumers.get(critical[-1].first_uid, ()) if task.is_listed]
+    held = results.of_tasks(
+        state,
+        itertools.islice((task for task in state.listed if task in state.lacking and not task.is_done), MOST_FAILURES),
+    )
+    return {
+        "stages": [by_stage[stage] for stage in sorted(by_stage)],
+        "critical": [indices[task] for task in critical],
+        "held": [[each.name, each.blocked_by, each.waits_for] for each in held],
+    }
+
+
+def _seconds_of(task: TaskState) -> float:
+    attempt = task.attempt
+    return attempt.end - attempt.start if attempt and attempt.end else task.spec.needs.seconds
 
 
 def _failure(result: TaskResult) -> list[Any]:

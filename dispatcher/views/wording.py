@@ -25,6 +25,7 @@ _ADVICE = {
     Cause.TASK_TIMEOUT: "it ran longer than resources.task_timeout",
     Cause.QUEUE_TIMEOUT: "it waited longer than resources.queue_timeout",
     Cause.LOST_INPUT: "it was removed from the remote folder, and is sent again on the next try",
+    Cause.CHANGED_INPUT: "other tasks may be reading it, so a task must change only a copy in its own folder",
     Cause.UNREADABLE_OUTPUT: "make it readable in the remote folder",
     Cause.UNWRITABLE_OUTPUT: "mend its folder here; the result is kept, and the next run fetches it",
     Cause.BACKGROUND: "the command returned with a process of its own still at work; end it with `wait`, or kill that",
@@ -62,6 +63,8 @@ def _conclude(end: Conclusion) -> None:
                 parts.append(f"{end.abandoned:,} abandoned (ratio_unfinished)")
             if end.failures:
                 parts.append(f"{len(end.failures):,} failed (allow_failure)")
+            if end.blocked:
+                parts.append(f"{sum(map(len, end.blocked.values())):,} blocked by those")
             summary = f"done in {units.brief(end.seconds)}: {', '.join(parts)}"
             log.info(summary)
             notify.send(end.work_dir, end.name, summary)
@@ -74,14 +77,17 @@ def _conclude(end: Conclusion) -> None:
 def _failed_run(end: Conclusion, where: str) -> list[str]:
     failed, tasks, home = len(end.failures), log.count(end.total, "task"), log.count(end.collected, "result")
     lines = [f"{failed:,} of {tasks} failed; {home} in {where}."]
-    if unfinished := end.total - end.collected - failed:
+    blocked = [name for names in end.blocked.values() for name in names]
+    if unfinished := end.total - end.collected - failed - len(blocked):
         why = "continue_on_failure is off"
         if end.failed_on_trial:
             why = f"the first {end.failed_on_trial} tasks all failed and none succeeded (max_initial_failures)"
         alive = f", and {log.count(end.live_jobs, 'job')} left running" if end.live_jobs else ""
         lines.append(f"Stopped submitting with {log.count(unfinished, 'task')} unfinished{alive}: {why}.")
     lines += _failures(end.failures)
-    again = "go on" if unfinished else "retry only these"
+    if blocked:
+        lines.append(f"{log.count(len(blocked), 'task')} could not start without those results: {log.some(blocked)}")
+    again = "go on" if unfinished or blocked else "retry only these"
     if end.polling:
         again += ", once without exit_on_submit"
     if end.name:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import re
 import shlex
 import shutil
@@ -14,7 +15,7 @@ import pytest
 
 from dispatcher import Task
 from tests import backends
-from tests.support import crashing, services
+from tests.support import crashing, graphs, services
 from tests.support.lab import Lab
 from tests.support.waiting import until
 
@@ -62,13 +63,13 @@ def trial(site, number, point, guards=True, before=""):
     return status != 0, trace
 
 
-@pytest.mark.timeout(900)
 def slow(names, params):
     return [
         pytest.param(*p.values, id=p.id, marks=[*p.marks, pytest.mark.slow]) if p.id in names else p for p in params
     ]
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "backend", slow({"sagemaker-s3", "google-container", "arena-claim"}, backends.every(lambda backend: backend.sweep))
 )
@@ -122,6 +123,54 @@ def test_in_a_pool_a_kill_of_a_job_and_of_the_driver_repeats_only_the_task_that_
     points = [(when, label, n) for when, label, n in trace if label in labels and n <= 3]
     with ThreadPoolExecutor(4) as pool:
         killed = [was for was, _ in pool.map(lambda item: pool_trial(site, *item), enumerate(points))]
+    assert ("before", "record Offered", 1) in points
+    assert sum(killed) >= 0.6 * len(points)
+
+
+def pipeline_trial(site, number, point, seed):
+    """The driver is killed as it takes in an edit, under which one of the edited task's consumers is running."""
+    lab, graph = lab_for(site, number), graphs.random_graph(random.Random(seed), 6)
+    edited, running = next((producers[0], name) for name, producers in graph.items() if producers)
+    waits = f"grep -q edited ../{edited}/out || {{ {lab.gate('never')}; }}"
+    tasks = [
+        graphs.task_of(name, graph[name], f"{lab.note(name)}; {waits if name == running else ':'}") for name in graph
+    ]
+    for name in graph:
+        lab.write(f"{name}/in", f"{name}\n")
+    file = lab.file(tasks, {"max_jobs": 3, "linger": 1}, {"filesystem_grace": 5})
+    lab.cli("run", file, "--exit-on-submit")
+    lab.wait_for(running)
+    lab.write(f"{edited}/in", "edited\n")
+    status, trace = crashing.drive(file, site.check_interval, point, True)
+    assert status in (0, -signal.SIGKILL), point
+    assert crashing.drive(file, site.check_interval, None, True)[0] == 0, point
+    assert {name: lab.read(f"{name}/out") for name in graph} == graphs.by_hand(graph, lab.work), point
+    assert all(count <= 1 + (name in graphs.behind(graph, edited)) for name, count in lab.ran().items()), point
+    assert lab.remote_runs() == [], point
+    until(lambda: not lab.live_jobs(), what=f"no job to be left after {point}")
+    return status != 0, trace
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "backend", slow({"slurm-openssh"}, backends.every(lambda backend: backend.sweep and not backend.cloud))
+)
+def test_in_a_pipeline_a_kill_at_any_point_gives_what_the_commands_give_in_order(site, backend, seed):
+    _, trace = pipeline_trial(site, "whole", None, seed)
+    labels = (
+        "write",
+        "put",
+        "submit",
+        "record TasksAdded",
+        "record Listed",
+        "record Revoked",
+        "record Offered",
+        "record Sent",
+    )
+    points = [(when, label, n) for when, label, n in trace if label in labels and n <= 3]
+    with ThreadPoolExecutor(4) as pool:
+        killed = [was for was, _ in pool.map(lambda item: pipeline_trial(site, *item, seed), enumerate(points))]
     assert ("before", "record Offered", 1) in points
     assert sum(killed) >= 0.6 * len(points)
 

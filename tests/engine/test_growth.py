@@ -85,10 +85,10 @@ def test_a_large_intent_that_went_ahead_in_several_lines_rebuilds_a_lost_record(
 
 def test_in_place_results_gather_while_many_common_inputs_would_be_looked_at_for_each(lazy, monkeypatch):
     monkeypatch.setattr(holding, "PAUSE_PER_COMMON_INPUT", 1000)
-    looks = calls_of(monkeypatch, Audit, "_touched_common")
+    looks = calls_of(monkeypatch, Audit, "_touched")
     lazy.write("model")
     lazy.run(lazy.tasks(4, "sleep 0.1"), {"group_size": 0}, submission={"forward_common_files": ["model"]})
-    assert len(looks) in (1, 2)
+    assert sum(bool(inputs) for _, inputs in looks) in (1, 2)
     assert lazy.read("t3/out") == "t3"
 
 

@@ -423,7 +423,7 @@ def test_without_files_the_exit_status_decides(bare):
 @pytest.mark.parametrize(
     ("task", "more", "words"),
     [
-        (Task("true", "t", ["in"]), {}, "lists 'in'"),
+        (Task("true", "t", ["in"]), {}, "lists 't/in'"),
         (Task("true", "t", [], ["out"]), {}, "lists 'out'"),
         (Task("true", "t"), {"backward_common_files": ["all"]}, "common file 'all'"),
         (Task(": " + "x" * 8000, "t"), {}, "task 't'.*has room for"),

@@ -139,6 +139,18 @@ def test_a_run_of_format_1_with_a_failed_task_is_resumed(lab):
     assert [task.attempts for task in record.tasks()] == [1, 4, 1]
 
 
+def keys_of(old, new):
+    """Later versions may say more."""
+    if isinstance(old, dict):
+        return {key: keys_of(value, new[key]) for key, value in old.items()}
+    return [keys_of(*pair) for pair in zip(old, new, strict=True)] if isinstance(old, list) else new
+
+
+def assert_shows_what_its_writer_saw(record, lab):
+    then = json.loads(lab.read("seen.json"))
+    assert keys_of(then, make_study.seen(record)) == then
+
+
 later_samples = pytest.mark.parametrize(("version", "place"), [(f, p) for f in FORMATS[1:] for p in make.CONTEXTS])
 
 
@@ -146,7 +158,7 @@ later_samples = pytest.mark.parametrize(("version", "place"), [(f, p) for f in F
 def test_a_failed_run_goes_on_with_its_checkpoint_and_its_common_outputs(lab, monkeypatch, version, place):
     record = unpack(lab, monkeypatch, SAMPLES / version / f"failed-{place}.tar.gz")
     assert record.path.with_suffix(".snapshot").exists()
-    assert make_study.seen(record) == json.loads(lab.read("seen.json"))
+    assert_shows_what_its_writer_saw(record, lab)
     saved = lab.read("saving/state")
     lab.open("mended")
     make_study.failed(lab.root, make.CONTEXTS[place]).run_submission(check_interval=0.5)
@@ -157,7 +169,7 @@ def test_a_failed_run_goes_on_with_its_checkpoint_and_its_common_outputs(lab, mo
 @later_samples
 def test_a_pool_in_flight_is_adopted(lab, monkeypatch, version, place):
     record = unpack(lab, monkeypatch, SAMPLES / version / f"pool-{place}.tar.gz")
-    assert make_study.seen(record) == json.loads(lab.read("seen.json"))
+    assert_shows_what_its_writer_saw(record, lab)
     bring_back_to_life(lab, record, elements=(0, 1))
     lab.open()
     make_study.pool(lab.root, make.CONTEXTS[place]).run_submission(check_interval=0.5)

@@ -230,5 +230,28 @@ def a_pool_goes_on_from_another_host_after_a_kill(s):
     assert [s.read(f"t{i}/out") for i in range(12)] == [str(i) for i in range(12)]
 
 
+@scene("v3", "v4")
+def a_consumer_on_another_node_reads_whole_and_present_results(s):
+    """Each node has seen each name absent or with its old content, as all tasks look at all results first."""
+    names = [f"t{i}" for i in range(6)]
+    earlier = {name: names[max(0, i - 3) : i - 1 if i else 0] for i, name in enumerate(names)}
+    tasks = []
+    for name, producers in earlier.items():
+        s.write(f"{name}/in", f"{name}\n")
+        read = [f"../{each}/out" for each in producers]
+        look = f"cat {' '.join(f'../{each}/out' for each in names)} >/dev/null 2>&1 || true"
+        command = f"{look}; cat in >out; sleep 1; cat /dev/null {' '.join(read)} >>out; hostname >host; {look}"
+        tasks.append(Task(command, name, ["in", *read], ["out", "host"]))
+    for in_place, text in ((False, "first\n"), (True, "second\n"), (True, "third!\n")):
+        for name in names[:2]:
+            s.write(f"{name}/in", text)
+        s.run(tasks, in_place, {"max_jobs": 2, "custom_flags": ["#SBATCH --exclusive"]})
+        wanted = {}
+        for name, producers in earlier.items():
+            wanted[name] = s.read(f"{name}/in") + "".join(wanted[each] for each in producers)
+        assert {name: s.read(f"{name}/out") for name in names} == wanted
+        assert len({s.read(f"{name}/host") for name in names}) == 2
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](Stage(sys.argv[2]))

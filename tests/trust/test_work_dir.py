@@ -117,12 +117,13 @@ def test_old_outputs_that_stay_are_named(held, caplog, stale_outputs):
     assert "left in place, although an earlier version or attempt made them: t/t.dat" in caplog.text
 
 
-def test_an_old_output_that_a_listed_task_reads_stays(lab):
+def test_an_output_that_the_new_version_does_not_make_feeds_no_task(lab):
     tasks = [lab.task("t", command=PIECE, outputs=["*.dat"])]
     lab.run(tasks)
     lab.write("t/in", "u")
-    lab.run([*tasks, Task("cp t/t.dat copy", ".", ["t/t.dat"], ["copy"])])
-    assert (lab.read("t/t.dat"), lab.read("copy"), set_aside(lab)) == ("t", "t", {})
+    with pytest.raises(TasksFailedError, match=r"t/t\.dat"):
+        lab.run([*tasks, Task("cp t/t.dat copy", ".", ["t/t.dat"], ["copy"])])
+    assert (lab.read("t/u.dat"), (lab.work / "copy").exists(), set_aside(lab)) == ("u", False, {"t/t.dat": "t"})
 
 
 def test_a_result_is_no_link_to_its_remote_copy(lab):

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from dispatcher import Task, TasksFailedError
+from tests.pipelines.study import NO_RETRIES, chain, gathering
 from tests.support import services
 
 
@@ -39,3 +40,14 @@ def test_the_report_draws_itself_and_keeps_names_and_stderr_as_text(lab):
     assert page.index("<td>slow</td>") < page.index("<td>quick</td>")
     assert f"{html.escape(nasty)}: exit 7 after 4 attempts" in page and f"<pre>{html.escape(nasty)}!" in page
     assert "<b id" not in page
+
+
+def test_the_report_draws_the_stages_and_the_critical_path(lab):
+    tasks = [*chain(lab, "x", first="false"), *chain(lab, "y", first="sleep 0.5"), *chain(lab, "z"), gathering(lab)]
+    with pytest.raises(TasksFailedError):
+        lab.run(tasks, machine=NO_RETRIES)
+    lab.cli("report", "work")
+    page = drawn(lab.root / "report.html")
+    assert 'data-drawn="yes"' in page and page.count("<canvas") == 4
+    assert "Stage 2, 3: x/b, y/b, z/b" in page and "Critical path: y/a → y/b → fit" in page
+    assert "fit is blocked by x/a" in page

@@ -35,7 +35,9 @@ class BadArchiveError(RemoteError):
 
 def inputs_of(launch: Launch) -> dict[str, tuple[str, Input]]:
     """Each input and the folder that it is relative to, by its path in the work dir."""
-    owners = [(".", launch.common), *((each.spec.folder, each.spec.inputs) for each in launch.jobs[launch.name])]
+    owners = [(".", launch.common)]
+    for member in launch.jobs[launch.name]:
+        owners += [(".", member.supply.brought), (member.spec.folder, member.spec.inputs)]
     return {paths.join(folder, file.path): (folder, file) for folder, files in owners for file in files}
 
 

@@ -36,10 +36,10 @@ def describe(launch: Launch) -> bytes:
 
 def prepare(expected: Expected, unpacked: Path, tree: Path) -> None:
     """Before an archive is merged into the tree. It may be repeated after that."""
-    for path, digest in expected.common.items():
-        for new in (unpacked / "early" / path, unpacked / "tree" / path):
-            if new.is_file() and (tree / path).is_file() and digest_of_file(str(new)) == digest:
-                new.unlink()  # This job left it alone, and another may have changed it.
+    for path in expected.common:
+        for base in (unpacked / "early", unpacked / "tree"):
+            if (tree / path).is_file() and _was_left_alone(expected, path, base):
+                (base / path).unlink()  # Another job may have changed it.
     for tag, (folder, patterns) in expected.outputs.items():
         if (unpacked / "tags" / tag).exists():  # What only a failed attempt made would pass for a result.
             _remove_earlier(tree / folder, patterns, unpacked / "tree" / folder)
@@ -56,9 +56,14 @@ def keep_common_outputs(expected: Expected, unpacked: Path, copies: Path) -> Non
     """The next job's would take their place in the tree."""
     for base in (unpacked / "early", unpacked / "tree"):
         for name in {name for each in expected.common_outputs for name, _ in paths.expand(str(base), each)}:
-            if not name.endswith("/"):
+            if not name.endswith("/") and not _was_left_alone(expected, name, base):
                 (copies / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(base / name, copies / name)
+
+
+def _was_left_alone(expected: Expected, path: str, base: Path) -> bool:
+    digest = expected.common.get(path)
+    return digest is not None and (base / path).is_file() and digest_of_file(str(base / path)) == digest
 
 
 def _remove_earlier(old: Path, patterns: list[str], new: Path) -> None:

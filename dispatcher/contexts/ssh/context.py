@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import posixpath
 import re
 import shutil
 import threading
@@ -19,6 +20,7 @@ from dispatcher.config import secrets
 from dispatcher.config.checking import Option, Required, at_least, one_line, one_of
 from dispatcher.contexts import archive
 from dispatcher.contexts.base import COMMAND_TIMEOUT, Reply, ShellContext
+from dispatcher.contexts.disk_kept import DiskKept
 from dispatcher.contexts.disk_leftovers import DiskLeftovers
 from dispatcher.contexts.disk_shelf import DiskCache, DiskShelf
 from dispatcher.contexts.local import REMOVE
@@ -108,6 +110,11 @@ class SSHContext(ShellContext):
     @property
     def leftovers(self) -> DiskLeftovers:
         return DiskLeftovers(self._work, self.run_path, self.get, f"{self.remote_profile['hostname']}:")
+
+    @property
+    def kept(self) -> DiskKept:
+        host = f"{self.remote_profile['hostname']}:"
+        return DiskKept(self._work, self.run_path, self.get, self.keep_root, self.private_folders, host)
 
     def _call(self, script: str, feed: Iterable[bytes] = (), patience: float = COMMAND_TIMEOUT) -> Call:
         with self._lock:
@@ -200,7 +207,7 @@ class SSHContext(ShellContext):
         return output
 
     def run_path(self, run: Run) -> str:
-        return f"{self._ask()[0]}/{run.id}"
+        return posixpath.join(self._ask()[0] or "/", run.id)
 
     def cores(self) -> int:
         return self._ask()[1]

@@ -13,6 +13,8 @@ from dispatcher.engine.resume.choose_record import Choice, Kin
 from dispatcher.engine.resume.decisions import Circumstances, Treatment
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.resume.reconcile import Reconciliation, reconcile
+from dispatcher.engine.resume.upstream import Upstream
+from dispatcher.engine.rules import pipeline
 from dispatcher.errors import ConfigError
 from dispatcher.helpers import disk, log, shared_disk
 from dispatcher.model import TaskSpec
@@ -58,6 +60,7 @@ class Admission:
         else:
             self._begin(decided)
         session.note_admitted(len(specs))
+        session.common_now = decided.common
         record.add(
             *driver.site.holding.books.noticer.notice((task, task.spec, task.index) for task in decided.to_notice)
         )
@@ -100,12 +103,15 @@ class Admission:
         session.derived.clear()
         shared_disk.look_anew()
         session.record.add(*site.holding.books.audit.of([*state.unaudited, *state.finished], is_prompt=False)[1])
+        if changed := pipeline.for_changed_results(state):
+            session.record.add(entries.Judged(session.now(), changed))
         admitted = dict.fromkeys(state.listed[: session.admitted])
         recorded, options = [task for task in state.tasks.values() if task not in admitted], session.request.options
         olds = identity.match(specs, recorded, options)
         forerunners = identity.forerunners(specs, olds, recorded, options, site.holding.has_copies)
         products = Products(session, site.holding, [*admitted, *olds])
-        on_disk = scan.scan(session, products, specs, olds, forerunners)
+        upstream = Upstream(session, site.target, specs, olds)
+        on_disk = scan.scan(session, site.holding, products, upstream, specs, olds, forerunners)
         forerunners = {session.admitted + index: task for index, task in forerunners.items()}
         briefing.check_overlaps(self._driver, on_disk)
         if site.holding.has_copies:
@@ -113,7 +119,7 @@ class Admission:
         return reconcile(
             session,
             site.holding,
-            Circumstances(on_disk, olds, forerunners, products, self._failed, is_moving, site.target.stock),
+            Circumstances(on_disk, olds, forerunners, products, self._failed, is_moving, site.target.stock, upstream),
         )
 
     def _begin(self, decided: Reconciliation) -> None:

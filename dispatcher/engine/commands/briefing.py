@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import posixpath
 from collections import Counter
 
 from dispatcher.engine.loop.driver import Driver
@@ -48,6 +50,7 @@ def check_overlaps(driver: Driver, on_disk: scan.Scan) -> None:
     if contested:
         names = log.some(list(dict.fromkeys(path for path, _, _ in contested)))
         log.warn(f"several tasks have the output {names}, so one may overwrite another's")
+    _require_the_same_way_up(driver, on_disk)
     if on_disk.aliases:
         pairs = [f"{first} and {other}" for other, first in on_disk.aliases.items()]
         log.warn(f"{log.some(pairs)} are one folder, so one task may overwrite another's files")
@@ -56,6 +59,18 @@ def check_overlaps(driver: Driver, on_disk: scan.Scan) -> None:
             f"{log.some(on_disk.linked)} is reached through a link, so in place `..` may not lead from there to the "
             "common files: use $REMOTE_ROOT"
         )
+
+
+def _require_the_same_way_up(driver: Driver, on_disk: scan.Scan) -> None:
+    linked, root = set(on_disk.linked), driver.session.request.work_dir
+    for spec in (each for each in on_disk.specs if each.folder in linked and not driver.site.holding.has_copies):
+        for path in map(paths.fixed_part, spec.flow.outer):
+            if os.path.realpath(root / spec.folder / posixpath.relpath(path, spec.folder)) != os.path.realpath(
+                root / path
+            ):
+                raise ConfigError(
+                    f"{describe(spec)} is reached through a link, so in place `..` does not lead from there to {path}"
+                )
 
 
 def say_what_follows(driver: Driver, decided: Reconciliation) -> None:

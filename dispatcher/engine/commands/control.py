@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from dispatcher.engine.backend import Backend
 from dispatcher.engine.commands import admission, finish, run
+from dispatcher.engine.files import staying
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.engine.request import Callback, Request
 from dispatcher.engine.resume import recovery
@@ -110,7 +111,9 @@ def announce(record: Record, machine: Backend | None, on_task_done: Callback) ->
         driver.fetch_results()
 
 
-def clean(record: Record, machine: Backend | None, force: bool, keep_leftovers: bool = False) -> None:
+def clean(
+    record: Record, machine: Backend | None, force: bool, keep_leftovers: bool = False, kept: bool = False
+) -> None:
     if force and record.driver.holder():
         cancel(record, machine)
     with attached(record, machine, lock=True) as driver:
@@ -123,6 +126,8 @@ def clean(record: Record, machine: Backend | None, force: bool, keep_leftovers: 
         finish.make_durable(driver.session)
         if not driver.site.cleaner.clean(keep_leftovers):
             raise RecordError("the remote files were not all removed")
+        if kept:
+            staying.remove(driver.session, driver.site.target)
 
 
 def _at_stake(driver: Driver) -> list[str]:

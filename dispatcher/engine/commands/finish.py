@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dispatcher.engine.loop.driver import Driver
@@ -37,6 +37,7 @@ class Conclusion:
     polling: bool
     name: str | None = None
     held_back: int = 0  # Tasks that stay cancelled until `dispatcher retry`.
+    blocked: dict[str, list[str]] = field(default_factory=dict)  # By the failed task.
 
 
 def finish(driver: Driver, ending: Ending) -> Conclusion:
@@ -101,6 +102,7 @@ def _conclusion(driver: Driver, ending: Ending) -> Conclusion:
         polling=driver.site.policy.polling,
         name=state.name,
         held_back=sum(task.is_listed for task in state.cancelled),
+        blocked=results.blocked_by_failure(state),
     )
 
 

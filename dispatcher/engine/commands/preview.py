@@ -12,6 +12,7 @@ from dispatcher.engine.commands.admission import Admission
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.engine.request import Request
 from dispatcher.engine.resume import choose_record
+from dispatcher.engine.resume.decisions import Treatment
 from dispatcher.engine.resume.reconcile import Reconciliation
 from dispatcher.engine.rules import pools, retries
 from dispatcher.engine.rules.grouping import Group
@@ -19,14 +20,14 @@ from dispatcher.engine.rules.room import Room, our_jobs
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import run_prefix
 from dispatcher.helpers import paths
-from dispatcher.record import entries, results
+from dispatcher.record import entries, results, stages
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.values import Phase
 
 
 class PlannedTask(NamedTuple):
     name: str
-    action: str  # run, keep, adopt, collect, failed, or ask (for `on_change`)
+    action: str  # run, keep, adopt, collect, failed, blocked, or ask (for `on_change`)
     reason: str
 
 
@@ -44,6 +45,7 @@ class Plan:
     script: str | None  # That of the first of them.
     places: list[Place | None] = field(default_factory=list)  # One for each task.
     bytes_to_send: int | None = None  # Of inputs, before compression. None if tasks read them where they are.
+    waits_for: list[tuple[str, ...]] = field(default_factory=list)  # For each task, as in `TaskResult`.
 
 
 @contextlib.contextmanager
@@ -72,8 +74,13 @@ def plan(request: Request) -> Plan:
         driver.site.backlog.refill(state, driver.site.policy)
         groups = [group for queue in driver.site.backlog.queues.values() for group in queue]
         shared = paths.shared_folders(spec.folder for spec in request.specs)
+        blocked = stages.blockage(state).blocked
         tasks = [
-            PlannedTask(results.name_of(task, shared), decision.treatment.value, decision.reason)
+            PlannedTask(
+                results.name_of(task, shared), "blocked", f"{results.name_of(blocked[task], shared)} has failed"
+            )
+            if task in blocked and decision.treatment is not Treatment.ASK
+            else PlannedTask(results.name_of(task, shared), decision.treatment.value, decision.reason)
             for task, decision in zip(state.listed, decided.decisions, strict=True)
         ]
         places = [_place_of(state.job_of(task), task) for task in state.listed]
@@ -83,7 +90,8 @@ def plan(request: Request) -> Plan:
         )
         script = _script_of(driver, groups[0]) if groups else None
         to_send = None if driver.site.target.context.reads_originals else driver.site.transfers.bytes_to_send()
-        return Plan(tasks, len(groups) + more, script, places, to_send)
+        waits_for = [() if task.is_done else tuple(results.waits_for(state, task, shared)) for task in state.listed]
+        return Plan(tasks, len(groups) + more, script, places, to_send, waits_for)
 
 
 def _place_of(job: JobState | None, task: TaskState) -> Place | None:

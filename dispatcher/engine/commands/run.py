@@ -69,7 +69,7 @@ def carry_out(driver: Driver) -> Conclusion | None:
 
 def require_work_dir(request: Request) -> None:
     if not shared_disk.is_folder(request.work_dir) and (
-        request.forward_common or any(spec.forward for spec in request.specs)
+        request.forward_common or (any(spec.forward for spec in request.specs) and not request.is_pipeline)
     ):
         raise MissingFileError(f"the work dir {request.work_dir} does not exist; check work_base and local_root")
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import posixpath
+import shlex
 import tempfile
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 from dispatcher.contexts.transfer import Inbox
 from dispatcher.engine.backend import Backend
 from dispatcher.engine.commands import admission, control, finish
+from dispatcher.engine.files import staying
 from dispatcher.engine.files.download import unmatched
 from dispatcher.engine.files.landing import Landing
 from dispatcher.engine.loop import steering
@@ -56,7 +58,7 @@ def give(order: Order, record: Record, machine: Backend | None) -> int:
             admission.refresh(driver)
             driver.steer(control.DRIVER_PATIENCE)
             finish.make_durable(driver.session)
-    if order.deed is Deed.RETRY:
+    if order.deed in (Deed.RETRY, Deed.AGAIN):
         return len(tasks)
     running = results.running_tasks(record.state)
     now = (record.state.current_version(task.first_uid) for task in tasks)
@@ -84,6 +86,19 @@ def folder_of(driver: Driver, task: TaskState) -> str | None:
     if not (task.id in driver.site.target.stock.tasks or driver.state.ran_in_this_run(task)):
         return None
     return driver.site.target.context.location(driver.site.target.run, task.tree, task.spec.folder)
+
+
+def kept_by(driver: Driver, task: TaskState) -> list[str]:
+    """Where its remote outputs are."""
+    target, spec = driver.site.target, task.spec
+    if task.kept is None:
+        folder = driver.session.request.work_dir / spec.folder
+        return [
+            str(folder / name) for name, time in task.files if time and paths.covers(spec.flow.remote_outputs, name)
+        ]
+    if gone := staying.gone(target, [task]):
+        log.warn(f"{log.some(gone[task])} is gone, and is made again when a task needs it")
+    return target.context.kept.locations(target.run_named(""), task.kept) if target.context.kept else []
 
 
 def copy_partial(driver: Driver, task: TaskState) -> Path:
@@ -115,7 +130,7 @@ def copy_partial(driver: Driver, task: TaskState) -> Path:
 
 
 def fetch_files(driver: Driver, task: TaskState, files: list[str]) -> list[Path]:
-    """Bring files that nobody declared into the task's folder, from the run's folder or from its leftovers."""
+    """Bring files into the task's folder: its remote outputs, or others from the run's folder or its leftovers."""
     record, target, spec = driver.session.record, driver.site.target, task.spec
     name, leftovers = spec.name or spec.folder, target.context.leftovers
     if not driver.site.holding.has_copies:
@@ -123,6 +138,12 @@ def fetch_files(driver: Driver, task: TaskState, files: list[str]) -> list[Path]
     if task.job is None or task.phase in (Phase.PENDING, Phase.LIVE):
         raise ConfigError(f"{name} has not ended; --partial copies its files as they are")
     ran_in = record.state.runs[task.run]
+    gone = staying.gone(target, [task]).get(task, [])
+    if lost := [
+        each for each in gone if paths.covers(files, each) or any(paths.covers([each], file) for file in files)
+    ]:
+        again = shlex.join(["dispatcher", "retry", paths.shown(record.work_dir), name, "--again"])
+        raise MissingFileError(f"{log.some(lost)} of {name} is gone from the machine. To have it made again: {again}")
     places = [ran_in.id] if ran_in.is_to_clean or not ran_in.is_retired else []
     places += [ran_in.lot.name] if ran_in.lot else []
     folder = spec.folder
@@ -137,7 +158,10 @@ def fetch_files(driver: Driver, task: TaskState, files: list[str]) -> list[Path]
         contextlib.closing(landing),
     ):
         inbox = Inbox(record.work_dir, Path(scratch), gate=landing)
-        for place in map(target.run_named, places if leftovers else ()):
+        if task.kept and (kept := target.context.kept) and folder == spec.folder:
+            fetch = functools.partial(kept.get, target.run_named(""), task.kept, patterns, inbox)
+            found.update(dict.fromkeys(target.outage.wait_out(fetch), 0))
+        for place in map(target.run_named, places if leftovers and unmatched(patterns, found) else ()):
             assert leftovers
             found.update(dict.fromkeys(target.outage.wait_out(functools.partial(leftovers.get, place, want, inbox)), 0))
     if lacking := unmatched(patterns, found):
@@ -155,7 +179,7 @@ def _tag_to_ask_for(driver: Driver, task: TaskState) -> str:
     if not target.context.live:
         raise DispatcherError(f"{type(target.machine).__name__} gives no files of a job that is still running")
     word = os.urandom(4).hex()
-    answer, deadline = layout.peek_result(f"{task.tag}-{word}"), session.now() + PEEK_PATIENCE
+    answer, deadline = layout.result(f"{task.tag}-{word}"), session.now() + PEEK_PATIENCE
     target.outage.wait_out(lambda: target.context.write(target.run, {layout.PEEKS: f"{task.tag} {word}\n".encode()}))
     log.info("asked the job for the files; it looks for such requests every 30 s")
     while not target.outage.wait_out(lambda: target.context.read(target.run, {answer: -1})):

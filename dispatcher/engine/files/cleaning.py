@@ -177,6 +177,10 @@ class _Homes:
         self._tasks: dict[str, list[TaskState]] = defaultdict(list)  # By folder.
         for task in (each for each in session.state.versions if each.run == run.id and holding.has_copies):
             self._tasks[task.spec.folder].append(task)
+        results = (task.kept for task in session.state.tasks.values() if task.kept)
+        self._kept = {
+            paths.join(each.folder, name): (size, time) for each in results for name, size, time in each.files
+        }
         self._known: dict[tuple[str, str], _Known] = {}
 
     def task_log(self, name: str) -> tuple[TaskState, str] | None:
@@ -199,6 +203,8 @@ class _Homes:
         if not layout.is_tree(top):
             return top == layout.LOGS and not log_path
         if is_copied_to(held, f"{self._work_dir}/{path}"):
+            return True
+        if (kept := self._kept.get(path)) and held.size == kept[0] and is_same_time(held.mtime_ns, kept[1]):
             return True
         is_as_it_travelled = any(_is_as_known(held, path, known) for known in self._around(top, path))
         return is_as_it_travelled and shared_disk.is_there(f"{self._work_dir}/{path}")

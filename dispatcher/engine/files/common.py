@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from dispatcher.engine.files.download import Downloader, unmatched
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.landing import Landing, Neighbourhood
+from dispatcher.engine.files.repeating import repeat
 from dispatcher.engine.rules import parts, retries, verdicts
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.session import Session
@@ -276,13 +277,22 @@ class CommonOutputs:
 
     def _run_again(self, again: dict[TaskState, parts.Repeat]) -> None:
         state, record = self._session.state, self._session.record
-        for reason, number in _most_common(repeat.reason for repeat in again.values()):
+        if state.consumers and self._holding.has_copies:
+            # A tree cannot take in a producer whose result it has been sent. So all that must share one get a new one.
+            trees = {each.tree for task, each in again.items() if each.tree != task.tree}
+            beside = (task for task in state.listed if task.tree in trees and task.part and task.part.wrote)
+            reasons = dict.fromkeys(beside, next(iter(again.values())).reason)
+            repeat(
+                self._session, self._downloader.way, reasons | {task: each.reason for task, each in again.items()}, {}
+            )
+            return
+        for reason, number in _most_common(each.reason for each in again.values()):
             log.runs_again(number, reason)
         moving: dict[str, str] = {}
         rows, judged = [], []
-        for task, repeat in again.items():
-            uid = f"{repeat.tree}.{task.key}"
-            if repeat.tree in ("", task.tree) or not self._holding.has_copies or uid in state.tasks:
+        for task, (_, tree) in again.items():
+            uid = f"{tree}.{task.key}"
+            if tree in ("", task.tree) or not self._holding.has_copies or uid in state.tasks:
                 judged.append(retries.starting_over(task))
             else:
                 moving[task.uid] = uid

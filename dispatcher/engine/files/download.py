@@ -11,6 +11,7 @@ from typing import NamedTuple
 from dispatcher.contexts.disk_leftovers import DiskLeftovers
 from dispatcher.contexts.logbox import LogBox
 from dispatcher.contexts.transfer import Inbox, Meter, UnreadableError, UnwritableError
+from dispatcher.engine.files import staying
 from dispatcher.engine.files.copies import is_copied_to
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.landing import Aside, Landing, Neighbourhood
@@ -24,7 +25,7 @@ from dispatcher.helpers.disk import disk_errors, make_folders
 from dispatcher.helpers.lookup import Listing
 from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import Cause, JobRef, Want
-from dispatcher.record.entries import Arrived, CheckpointsCollected, Collected, Entry, Finding, LogsCollected
+from dispatcher.record.entries import Arrived, CheckpointsCollected, Collected, Entry, Finding, LogsCollected, Stayed
 from dispatcher.record.last_words import tidied
 from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Failure, Files
@@ -71,10 +72,12 @@ class Downloader:
         wants = [self._want(task, undeclared.get(task, ())) for task in tasks]
         home: dict[TaskState, Files] = {}
         failures, (findings, new) = [], self._holding.books.audit.of(tasks)
+        kept = staying.take(self._target, self._ledger, tasks)
         for task, got in zip(tasks, self._get_some(tasks, wants), strict=False):
+            stayed = [name for name, _, _ in kept[task].files] if task in kept else []
             if isinstance(got, Failure):
                 failures.append((task, got))
-            elif lacking := self._lacking(task, got.listing):
+            elif lacking := self._lacking(task, [*got.listing, *stayed]):
                 failures.append((task, Failure(Cause.LOST_OUTPUT, detail=lacking)))
             elif self._holding.has_copies:
                 home[task] = got.files
@@ -85,6 +88,9 @@ class Downloader:
                 else:
                     home[task] = own
         self.way.after_download(home, succeeded=True)
+        if kept := {task: result for task, result in kept.items() if task in home}:
+            staying.set_copies_aside(self._session, self.way.superseded, kept)
+            new.append(Stayed({task.uid: result for task, result in kept.items()}))
         if home:
             new.append(Collected({task.uid: files for task, files in home.items()}))
         return Haul(new, failures)
@@ -120,7 +126,10 @@ class Downloader:
     def _to_fetch(self, task: TaskState) -> tuple[str, ...]:
         """With the logs too, if a failure's are at home: they would pass for this attempt's."""
         at_home = {name for each in self._ledger.versions_of(task) for name, _ in each.made + each.files}
-        return (*task.spec.results, *(name for name in task.spec.logs if name in at_home and self._holding.has_copies))
+        if not self._holding.has_copies:
+            return task.spec.results
+        coming = (name for name in task.spec.results if name not in task.spec.flow.remote_outputs)
+        return (*coming, *(name for name in task.spec.logs if name in at_home))
 
     def _made_by(self, tasks: list[TaskState]) -> Mapping[TaskState, Sequence[str]]:
         """For tasks that declare no outputs: what their folders have that is not here. Each file is one task's."""

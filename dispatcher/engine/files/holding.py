@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from dispatcher.engine.files import checkpoints
 from dispatcher.engine.files.originals import Originals
+from dispatcher.engine.files.supplies import Supplies
 from dispatcher.engine.ledger.books import Books
 from dispatcher.engine.rules import pools
 from dispatcher.engine.session import Session, until_next_admission
@@ -33,6 +34,7 @@ class Holding:
         self.has_originals = target.context.reads_originals  # In place, or through links.
         self.jobs_share_a_tree = not target.context.fetches_inputs
         self.originals = Originals(session.record)
+        self.supplies = Supplies(session, target)
 
     def member(self, task: TaskState) -> Member:
         """The task as its job is to run it."""
@@ -56,6 +58,7 @@ class Holding:
             given=tuple(each.path for each in given),
             sent_before=self._names_sent(task) if has_run_here else (),
             shared_logs=self._shared_logs_of(spec) if spec.folder in session.shared_folders else (),
+            supply=self.supplies.of(task),
         )
 
     def _shared_logs_of(self, spec: TaskSpec) -> tuple[str, ...]:
@@ -82,13 +85,23 @@ class Holding:
         inputs = () if is_there else self._inputs_to_send(task)
         return Parcel(task.tree, task.spec.folder, checkpoints.laid_over(inputs, checkpoint) if checkpoint else inputs)
 
+    def parcel_beyond(self, task: TaskState, brought: tuple[Input, ...]) -> Parcel:
+        """What has to go out of the files that are not its own. A running task may be reading those that are there."""
+        if self.jobs_share_a_tree:
+            in_tree, common = self._shared_inputs_in_trees, self._session.common_inputs
+            brought = tuple(
+                each for each in brought if (task.tree, each.path) not in in_tree and each.path not in common
+            )
+            in_tree.update((task.tree, each.path) for each in brought)
+        return Parcel(task.tree, ".", brought)
+
     def _inputs_to_send(self, task: TaskState) -> tuple[Input, ...]:
         spec = task.spec
         if not self.jobs_share_a_tree:
             return spec.inputs
         if self._goes_on_there(task):
             return tuple(each for each in spec.inputs if not paths.covers(spec.writes, each.path))
-        if task.tag_number or spec.folder not in self._session.shared_folders:
+        if task.tag_number or spec.folder not in self._folders_read_by_others:
             return spec.inputs
         in_tree = self._shared_inputs_in_trees  # A running neighbour may be reading those.
         new = tuple(each for each in spec.inputs if (task.tree, paths.join(spec.folder, each.path)) not in in_tree)
@@ -133,6 +146,13 @@ class Holding:
 
     @until_next_admission
     def _shared_inputs_in_trees(self) -> set[tuple[str, str]]:
-        sent = (self._session.state.versions[each] for each in self._target.stock.tasks)
-        sharing = (task for task in sent if not task.is_dropped and task.spec.folder in self._session.shared_folders)
-        return {(task.tree, paths.join(task.spec.folder, each.path)) for task in sharing for each in task.spec.inputs}
+        sent = [self._session.state.versions[each] for each in list(self._target.stock.tasks)]
+        sharing = (task for task in sent if not task.is_dropped and task.spec.folder in self._folders_read_by_others)
+        own = {(task.tree, paths.join(task.spec.folder, each.path)) for task in sharing for each in task.spec.inputs}
+        return own | {(task.tree, each.path) for task in sent for each in task.brought}
+
+    @until_next_admission
+    def _folders_read_by_others(self) -> set[str]:
+        outer = {paths.parent(each.path) for task in self._session.state.listed for each in task.spec.flow.inputs}
+        around = {folder for nearest in outer for folder in (nearest, *paths.above(nearest))}
+        return self._session.shared_folders | around if around else self._session.shared_folders

@@ -48,7 +48,7 @@ class WayMaker:
                 self.put_inputs_back(task)
             self._holding.originals.keep_for(task.spec)
         starting = [task for task in tasks if not self._holding.has_copies and not self._has_marks(task)]
-        own, others = [], []
+        own, others, unfinished = [], [], []
         with disk_errors(self._work_dir):
             for task in starting:
                 spared = {
@@ -61,12 +61,15 @@ class WayMaker:
                 own += self._take(task, earlier, self.copies.superseded)
                 in_the_way = (name for name in self._in_the_way(task) if name not in spared)
                 others += self._take(task, in_the_way, self.copies.superseded)
+                unfinished += self._take_unfinished_results(task)
                 if task.job:
                     self._books.marks.remove(task)
         if starting:
             self.copies.make_for(starting)
         if own:
             log.info(f"set aside what earlier attempts and versions made in {self.copies.superseded}: {log.some(own)}")
+        if unfinished:
+            log.info(f"set aside what tasks that failed have left in {self.copies.superseded}: {log.some(unfinished)}")
         if others:
             log.warn(
                 f"moved what had the name of an output to {self.copies.superseded}: {log.some(others)}. "
@@ -145,6 +148,19 @@ class WayMaker:
                 if found.is_own:
                     self.superseded.keep_link(path)
                 originals.put_back(file, path)
+
+    def _take_unfinished_results(self, task: TaskState) -> list[str]:
+        """A task that does without a producer must not find what that has half written, or wrote for other inputs."""
+        taken = []
+        for feed in (each for each in task.spec.flow.feeds if each.is_missing):
+            if producer := self._session.state.current_version(feed.task):
+                names = (name for name in self._left_by_itself(producer) if paths.covers(feed.names, name))
+                plain = (
+                    name for name in feed.names if shared_disk.is_file(self._work_dir / producer.spec.folder / name)
+                )
+                inputs = {each.path for each in producer.spec.inputs}
+                taken += self._take(producer, {*names, *plain} - inputs, self.copies.superseded)
+        return taken
 
     def _has_marks(self, task: TaskState) -> bool:
         mark = self._books.marks.read(task, "0") if self._session.state.ran_in_this_run(task) else None

@@ -16,6 +16,7 @@ from dispatcher.engine.files import checkpoints
 from dispatcher.engine.files.download import Downloader, Haul
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.sending import Sender
+from dispatcher.engine.files.supplies import Delivery
 from dispatcher.engine.outage import Activity
 from dispatcher.engine.rules import retries, verdicts
 from dispatcher.engine.rules.lifecycle import Receipt
@@ -26,7 +27,7 @@ from dispatcher.helpers import log, paths
 from dispatcher.model import Cause, Parcel
 from dispatcher.record import entries
 from dispatcher.record.rows import JobState, TaskState
-from dispatcher.record.values import Phase
+from dispatcher.record.values import Failure, Phase
 
 T = TypeVar("T")
 
@@ -68,7 +69,7 @@ class Transfers:
         self.sender = Sender(session, target)
         self.downloader = Downloader(session, target, holding, self.sender, self._down.meter)
         self.receipts: dict[str, Receipt] = {}  # By job.
-        self._upload: Callable[[], entries.Sent] | None = None  # Kept until it has gone through.
+        self._upload: Callable[[], list[entries.Entry]] | None = None  # Kept until it has gone through.
         self._to_receive: dict[str, JobState] = {}
         self._fetch_after: dict[str, float] = {}  # By uid: the outputs may only be late.
         self._gather_until = 0.0
@@ -164,11 +165,12 @@ class Transfers:
         state, waiting, stock = self._session.state, self._backlog.unsent, self._target.stock
         trees = (state.trees[tree] for tree in {task.tree for task in waiting})
         common = [Parcel(tree.id, ".", tree.common) for tree in trees if tree.id not in stock.trees]
+        outer = (self._holding.parcel_beyond(task, task.spec.flow.inputs) for task in waiting if task.spec.flow.inputs)
         return self.sender.bytes_to_send(
-            common + [self._holding.parcel_of(task) for task in waiting if task.id not in stock.tasks]
+            [*common, *outer] + [self._holding.parcel_of(task) for task in waiting if task.id not in stock.tasks]
         )
 
-    def _next_upload(self) -> Callable[[], entries.Sent]:
+    def _next_upload(self) -> Callable[[], list[entries.Entry]]:
         state, waiting, stock = self._session.state, self._backlog.unsent, self._target.stock
         uids: list[str] = []
         trees: list[str] = []
@@ -202,16 +204,38 @@ class Transfers:
         work_dir = self._session.request.work_dir
         run, repeated = self._target.run, self.sender.repeated
 
-        def send() -> entries.Sent:
+        tasks = [state.tasks[uid] for uid in uids]
+        fetch = functools.cache(lambda: self._beyond_their_folders(tasks))  # It must be the same on each try.
+
+        def send() -> list[entries.Entry]:
+            delivery, beyond = fetch()
             saved = {task.uid: checkpoints.as_inputs(work_dir, task, self._holding.has_copies) for task in resuming}
             more = [self._holding.parcel_of(task, saved[task.uid]) for task in resuming]
-            self.sender.send(run, parcels + more, repeated, self._up.meter)
-            return entries.Sent(uids, trees, restored, saved, self._target.site)
+            self.sender.send(run, parcels + beyond + more, repeated, self._up.meter)
+            brought = {task.uid: files for task, files in delivery.brought.items()}
+            sent = entries.Sent(uids, trees, restored, saved, self._target.site, brought)
+            return [sent, *self._for_lost_results(delivery)]
 
         return send
 
-    def _record_upload(self, sent: entries.Sent) -> None:
-        self._session.record.add(sent)
+    def _beyond_their_folders(self, tasks: list[TaskState]) -> tuple[Delivery, list[Parcel]]:
+        delivery = self._holding.supplies.fetch_for(tasks)
+        return delivery, [self._holding.parcel_beyond(task, files) for task, files in delivery.brought.items()]
+
+    def _for_lost_results(self, delivery: Delivery) -> list[entries.Entry]:
+        judged = {}
+        for task, (producer, path) in delivery.gone.items():
+            if producer.is_listed:
+                judged[producer] = retries.starting_over(producer)
+                log.info(f"{path} is gone, and a task needs it")
+            else:
+                judged[task] = retries.for_good(task, Failure(Cause.LOST_INPUT, detail=path))
+        return [entries.Judged(self._session.now(), list(judged.values()))] if judged else []
+
+    def _record_upload(self, news: list[entries.Entry]) -> None:
+        self._session.record.add(*news)
+        if news[1:]:
+            self._backlog.clear()
         self._upload = None
 
     def _may_come(self, task: TaskState) -> bool:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.ledger.audit import CATCH_ALLS
 from dispatcher.engine.ledger.ledger import Kind
 from dispatcher.engine.request import Request
 from dispatcher.helpers import paths
 from dispatcher.helpers.mentions import mentions_in
+from dispatcher.helpers.paths import CATCH_ALLS
 from dispatcher.model import TaskSpec
 from dispatcher.record.rows import TaskState
 

@@ -14,10 +14,12 @@ from dispatcher.engine.ledger.ledger import is_as_hashed
 from dispatcher.engine.ledger.marks import Marks, Span, names_in
 from dispatcher.engine.ledger.noticing import Noticer
 from dispatcher.engine.ledger.scopes import Scopes
+from dispatcher.engine.rules import pipeline
 from dispatcher.engine.session import Session
 from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.helpers.disk import is_same_time
 from dispatcher.helpers.mentions import is_among, mentions_in
+from dispatcher.helpers.paths import CATCH_ALLS
 from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.entries import Audited, Entry, Finding
@@ -25,7 +27,6 @@ from dispatcher.record.rows import TaskState
 from dispatcher.record.values import GONE, Phase
 
 EDITED_SINCE = 1  # In the place of the time of a file that its user had changed before the audit.
-CATCH_ALLS = (".", "*", "**", "**/*")
 
 
 class _Attempt(NamedTuple):
@@ -50,8 +51,9 @@ class Audit:
                 findings[task] = Finding()
                 continue
             if task.is_done and task.tree not in touched:
-                touched[task.tree] = self._touched_common(task.tree)
-            findings[task] = self._examine(task, attempt, touched.get(task.tree, ()), is_prompt)
+                touched[task.tree] = self._touched(self._session.state.trees[task.tree].common)
+            outer = self._touched(pipeline.outer_inputs(self._session.state, task))
+            findings[task] = self._examine(task, attempt, [*touched.get(task.tree, ()), *outer], is_prompt)
             entries += self._noticer.at_its_start(task, attempt.span.start, attempt.before)
             was_killed = not attempt.is_whole and attempt.before is not None
             if was_killed and self._marks.was_in_place(task) and self._session.record.writable:
@@ -175,9 +177,9 @@ class Audit:
             # Since the end. It may have been changed before too, and then put back.
             doubts.update([] if _says_that_it_writes(spec, name) else [(name, 0)])
 
-    def _touched_common(self, tree: str) -> list[Input]:
+    def _touched(self, inputs: Iterable[Input]) -> list[Input]:
         outputs = self._session.request.backward_common
-        files = ((each, status_of(f"{self._root}/{each.path}")) for each in self._session.state.trees[tree].common)
+        files = ((each, status_of(f"{self._root}/{each.path}")) for each in inputs)
         touched = (each for each, status in files if each.digest and status and not is_untouched(each, status))
         return [each for each in touched if not paths.covers(outputs, each.path)]
 

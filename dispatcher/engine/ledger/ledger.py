@@ -89,7 +89,7 @@ class Ledger:
         if inputs and is_as_hashed(file, inputs):
             return Class(Kind.INPUT)
         mtime = 0 if path.endswith("/") else status.st_mtime_ns
-        known = [each for each in writings if each.mtime == mtime] or self._unfinished_at(path, mtime)
+        known = [each for each in writings if each.mtime == mtime] or self._unfinished_at(path, mtime, writings)
         if known:
             writing = _best(known, task)
             if not is_same_task(writing.task, task):
@@ -177,11 +177,16 @@ class Ledger:
             others = (each for each in self._writings.get(path, ()) if (each.task, each.role) != (writing.task, role))
             self._writings[path] = (*others, writing) if role is not Role.COMMON else _few(others, writing)
 
-    def _unfinished_at(self, path: str, mtime: int) -> list[Writing]:
-        """Until a task has its list of files, it may have written any that it declares."""
+    def _unfinished_at(self, path: str, mtime: int, writings: Sequence[Writing]) -> list[Writing]:
+        """Until a task has its list of files, it may have written any that it declares, and no successor has since."""
         tasks, patterns = self._unfinished
+        latest = max((each.task.job_created for each in writings if each.task), default=0)
         covering = (tasks[each] for each in patterns.covering(path))
-        return [Writing(task, mtime, Role.DECLARED) for task in covering if _has_no_list(task)]
+        return [
+            Writing(task, mtime, Role.DECLARED)
+            for task in covering
+            if _has_no_list(task) and not (task.is_dropped and task.job_created < latest)
+        ]
 
     @until_next_admission
     def _unfinished(self) -> tuple[dict[tuple[str, str], TaskState], Patterns]:

@@ -218,6 +218,7 @@ class Noticer:
     ) -> bool:
         name = path.removeprefix(paths.join(spec.folder, ""))
         is_declared = name in spec.writes or _is_an_input(spec, name) or paths.covers(spec.checkpoints, name)
+        is_declared = is_declared or (bool(spec.flow.outer or spec.flow.feeds) and paths.covers(spec.reads, path))
         is_clutter = any(map(_CLUTTER.fullmatch, name.split("/"))) or "/." in f"/{paths.parent(name)}".removesuffix(
             "/."
         )

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from dispatcher.engine.rules import retries
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.record import entries
 from dispatcher.record.rows import JobState, TaskState
+from dispatcher.record.state import State
 from dispatcher.script import layout
 
 
@@ -22,9 +24,35 @@ class Pools:
         pools = {self._session.state.pools[job.pool] for job in jobs}
         seats = {layout.seat(job.pool, job.seat): f"{job.name} 0\n".encode() for job in jobs}
         counts = {pool.id: 1 + max(job.seat for job in pool.jobs if job.id) for pool in pools}
+        seats.update(self._tell_of_consumers([job for job in jobs if job.waiting]))
         context.write(run, seats)  # First: a job takes a missing seat for a list that has run dry.
         context.write(run, {layout.pool(pool_id): f"{count}\n".encode() for pool_id, count in counts.items()})
         self._session.record.add(entries.Offered([job.name for job in jobs]))
+
+    def _tell_of_consumers(self, jobs: list[JobState]) -> dict[str, bytes]:
+        """Write down who waits for each producer. Some may have finished unaware of that, and are looked for next.
+
+        Returns the files that name the tasks which are ready by then.
+        """
+        state = self._session.state
+        homes = {task: job for job in jobs for task in state.members(job)[-job.waiting :] if _is_waiting(state, task)}
+        producers = {(job.pool, each): job for task, job in homes.items() for each in _unfinished(state, task)}
+        files = {}
+        for (pool, producer), job in producers.items():
+            tasks = [each for each in state.consumers_of(producer) if _is_waiting(state, each, pool)]
+            lines = (
+                _line_of(task, len(task.spec.flow.feeds) > 1) for task in sorted(tasks, key=lambda task: task.number)
+            )
+            files[layout.consumers(pool, producer.tag)] = b"".join(lines)
+            homes.update((task, job) for task in tasks if task not in homes)  # Their file is being replaced.
+        if files:
+            self._target.context.write(self._target.run, files)
+        tags = self._target.tags_among(each.tag for task in homes for each in _unfinished(state, task)) if files else ()
+        ready: dict[str, list[bytes]] = defaultdict(list)
+        for task, job in homes.items():
+            if all(each.tag in tags for each in _unfinished(state, task)):
+                ready[layout.consumers(job.pool, job.name)].append(_line_of(task, False))
+        return {name: b"".join(lines) for name, lines in ready.items()}
 
     def reclaim(self, tasks: Sequence[TaskState]) -> list[TaskState]:
         """Try for the claims of open tasks, record who has each, and return those that no job has ever had."""
@@ -56,6 +84,19 @@ class Pools:
             context.create(run, [layout.void(name) for name in blank], b"\n")
             found.update(context.read(run, dict.fromkeys(blank, 0)))
         return _named_in(found)
+
+
+def _is_waiting(state: State, task: TaskState, pool: str = "") -> bool:
+    job = state.job_of(task)
+    return job is not None and task.is_open and task.number >= len(job.members) - job.waiting and pool in ("", job.pool)
+
+
+def _unfinished(state: State, task: TaskState) -> Iterator[TaskState]:
+    return (producer for producer, _ in state.producers_of(task) if not producer.is_done)
+
+
+def _line_of(task: TaskState, has_others: bool) -> bytes:
+    return f"{task.job}.{task.number}{' +' * has_others}\n".encode()
 
 
 def _named_in(claims: dict[str, bytes]) -> dict[str, str]:

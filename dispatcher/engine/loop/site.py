@@ -13,6 +13,7 @@ from dispatcher.engine.files.common import CommonOutputs
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.transfers import Transfers
 from dispatcher.engine.loop.closer import Closer
+from dispatcher.engine.loop.follower import Follower
 from dispatcher.engine.loop.observer import Observer
 from dispatcher.engine.loop.pools import Pools
 from dispatcher.engine.loop.purges import Purges
@@ -42,6 +43,7 @@ class Site:
         self.transfers = Transfers(session, target, holding, self.backlog, policy)
         self.way = way = self.transfers.downloader.way
         self.retrier = Retrier(session, holding, way, self.backlog)
+        self.follower = Follower(session, way, self.backlog)
         self.submitter = Submitter(session, target, holding, way, self.backlog, self.observer, policy)
         self.common_outputs = CommonOutputs(session, target, holding, self.transfers.downloader, policy)
         self.cleaner = Cleaner(session, target, holding, self.transfers.downloader)
@@ -74,6 +76,9 @@ class Site:
         self.retrier.prepare()
         if state.pending:
             self.common_outputs.make_way()
+        if not (self._is_cancelling or self.follower.follow(may_replace=self.transfers.is_idle)):
+            self.transfers.carry_on()
+            return []
         room: dict[str, int] = {}
         wants_more_jobs = planner.wants_more_jobs(state, self.policy, self._is_cancelling)
         has_work = wants_more_jobs and (backlog.queues or state.pools or backlog.ungrouped(state))

@@ -34,10 +34,11 @@ class Steering:
         record, state = self._session.record, self._session.state
         tasks = affected_by(order, state)
         uids = [task.uid for task in tasks]
-        if order.deed is Deed.RETRY:
+        if order.deed in (Deed.RETRY, Deed.AGAIN):
             if state.open_runs and any(task.is_listed and task.logs_are_due for task in tasks):
                 return False  # Its logs and its checkpoint come home first.
-            record.add(entries.Renewed(uids))
+            done = [task.uid for task in tasks if task.is_done]
+            record.add(entries.Renewed([task.uid for task in tasks if not task.is_done]), entries.AskedAgain(done))
             return True
         if order.deed is Deed.CANCEL:
             record.add(entries.Cancelled(uids, Cancel.UNTIL_RETRY))
@@ -57,6 +58,8 @@ def affected_by(order: Order, state: State) -> list[TaskState]:
             return [task for task in named if not task.is_done]
         case Deed.RETRY:
             return [task for task in named if task.cancel or task.phase in (Phase.FAILED, Phase.ABANDONED)]
+        case Deed.AGAIN:
+            return [task for task in named if task.cancel or task.phase not in (Phase.PENDING, Phase.LIVE)]
         case Deed.DRAIN:
             return [task for task in state.listed if task.phase in (Phase.PENDING, Phase.LIVE) and not task.cancel]
 

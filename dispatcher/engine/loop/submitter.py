@@ -153,6 +153,7 @@ class Submitter:
         kind, jobs = groups[0].kind, {}
         earlier_in_launch: Counter[str] = Counter()
         for group in groups:
+            group.tasks.sort(key=state.lacking.__contains__)  # Those that must wait stand at the end of a list.
             job_hash = hashes.of_job(task.key for task in group.tasks)
             earlier_in_launch[job_hash] += 1
             number = state.job_numbers[job_hash] + earlier_in_launch[job_hash]
@@ -160,12 +161,19 @@ class Submitter:
         resources = retries.apply_factors(request.all_resources[kind.profile], kind.raised)
         common = state.trees[kind.tree].common
         launch = Launch(run, kind.tree, jobs, resources, common, request.backward_common, groups[0].label)
-        launch = dataclasses.replace(launch, cache_size=cache_size_of(self._target.machine), reruns=state.reruns)
+        launch = dataclasses.replace(
+            launch,
+            cache_size=cache_size_of(self._target.machine),
+            reruns=state.reruns,
+            remote_inputs=self._holding.supplies.remote_places,
+        )
         if self._policy.for_profile(kind.profile).pooled:
             pool_id = pools.id_of(kind, self._policy)
             pool = state.pools.get(pool_id) or Pool(pool_id)
             seat, avoid = Seat(pool_id, pool.seats), pools.nodes_to_avoid(pool)
-            launch = dataclasses.replace(launch, seat=seat, patience=pools.patience(state), avoid=avoid)
+            launch = dataclasses.replace(
+                launch, seat=seat, patience=pools.patience(state), avoid=avoid, is_pipeline=request.is_pipeline
+            )
         return launch
 
     def _with_files(self, launch: Launch) -> Launch:
@@ -250,6 +258,11 @@ class Submitter:
             outputs_optional=self._session.request.allows_absent_outputs,
             has_originals=self._holding.has_originals,
             has_noticed=True,
+            waiting={
+                name: count
+                for name, each in launch.jobs.items()
+                if (count := sum(bool(member.supply.waits_for) for member in each))
+            },
         )
 
     def _accepted(self, launch: Launch, queue: _Queue, ids: list[str]) -> None:

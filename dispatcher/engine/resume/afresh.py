@@ -36,7 +36,7 @@ class Afresh:
         others = [name for name in self._changed_by(old) if not old.is_done or self._is_built_on(old, name)]
         if lost := sorted({*rewritten, *others} - {each.path for each in originals}):
             return _without_a_copy(lost)
-        if rewritten and old.is_done and not (self._answer or self._options.rerun):
+        if rewritten and old.is_done and not (self._answer or self._options.rerun or old.is_asked_again):
             advice = "With 'keep' it goes on from what it has written, and 'rerun' puts back what was there"
             return Question(f"{reason}, and it had rewritten {log.some(rewritten, 3)}", advice)
         return originals

@@ -19,10 +19,11 @@ from dispatcher.engine.resume.identity import Rivals, describe, has_work_at_stak
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.resume.scan import Scan
 from dispatcher.engine.resume.undeclared import Undeclared, words_for
-from dispatcher.engine.rules import parts
+from dispatcher.engine.resume.upstream import Upstream
+from dispatcher.engine.rules import parts, pipeline
 from dispatcher.engine.session import Session
 from dispatcher.helpers import log, paths
-from dispatcher.model import TaskSpec
+from dispatcher.model import NO_FLOW, TaskSpec
 from dispatcher.record import results
 from dispatcher.record.entries import Row
 from dispatcher.record.rows import Stock, TaskState
@@ -93,6 +94,7 @@ class Circumstances(NamedTuple):
     failed_before: set[TaskState]  # The failures that the user has had a chance to see.
     moving: bool  # To another machine.
     stock: Stock
+    upstream: Upstream
 
 
 class Decider:
@@ -100,7 +102,9 @@ class Decider:
 
     def __init__(self, session: Session, holding: Holding, circumstances: Circumstances) -> None:
         self.request, self.state, self.holding, self.before = session.request, session.state, holding, session.before
-        self.scan, olds, self._forerunners, products, self.failed_before, self.moving, self.stock = circumstances
+        self.scan, olds, self._forerunners, products, self.failed_before, self.moving, self.stock, self.upstream = (
+            circumstances
+        )
         self.answer, ledger = self.request.options.on_change, holding.books.ledger
         ours = {*olds, *self.state.listed[: session.admitted]}
         self.unlisted = [task for task in self.state.tasks.values() if task not in ours]
@@ -137,6 +141,10 @@ class Decider:
             decision = decision._replace(treatment=Treatment.FAILED, reason=_CANCELLED[old.cancel].reason)
         if decision.version and (reason := self.rivals.meet(spec, old)):
             decision = decision._replace(treatment=Treatment.ASK, reason=reason)
+        if decision.version:
+            self.upstream.note_new_version(index, decision.reason)
+        elif decision is FINISHED and old and old.kept and (gone := self.upstream.gone.get(old)):
+            return Decision(Treatment.KEEP, f"its remote output {log.some(gone, 3)} is gone, and no task needs it")
         return decision
 
     def is_of_a_completed_run(self, task: TaskState) -> bool:
@@ -164,6 +172,7 @@ class Decider:
         decision = (
             self._if_inputs_changed(case)
             or self._if_forced(case)
+            or self._if_upstream_changed(case)
             or self._if_description_changed(case)
             or self._if_result_is_gone(case)
             or self._if_part_is_gone(case)
@@ -177,7 +186,10 @@ class Decider:
         phase = Phase.PENDING if self.moving and old.phase in _UNDER_WAY else old.phase
         # The old stamps of a task that has yet to be audited show an edit that has been undone.
         as_kept = spec._replace(inputs=old.spec.inputs) if key != old.key or old.is_unaudited else spec
-        changes = self.edits.of(old, spec) if key != old.key or old.doubts else _NO_CHANGES
+        has_flow = spec.flow != NO_FLOW or old.spec.flow != NO_FLOW
+        if has_flow and (old.is_unaudited or hashes.content(spec.flow.inputs) != hashes.content(old.spec.flow.inputs)):
+            as_kept = as_kept._replace(flow=spec.flow._replace(inputs=old.spec.flow.inputs))
+        changes = self.edits.of(old, spec) if key != old.key or old.doubts or has_flow else _NO_CHANGES
         return _Case(old, key, phase, index, spec, as_kept, changes)
 
     def _if_inputs_changed(self, case: _Case) -> Decision | None:
@@ -199,8 +211,26 @@ class Decider:
         return None
 
     def _if_forced(self, case: _Case) -> Decision | None:
+        if case.old.is_asked_again:
+            return case.replace("it was asked for again")
         # A `rerun` that was interrupted goes on, instead of throwing its own work away.
         return case.replace("rerun was asked for") if self.request.options.rerun and not self.before.forced else None
+
+    def _if_upstream_changed(self, case: _Case) -> Decision | None:
+        """Also if it is a producer that has to give another result, which no version does."""
+        old, spec = case.old, case.as_new
+        reason = self.upstream.to_remake.get(case.index)
+        if spec.flow.feeds or old.spec.flow.feeds or self.upstream.producers_of(case.index):
+            reason = reason or self.upstream.change_for(case.index, old, spec)
+        if not reason and old.first_uid in self.state.consumers and not old.cancel:
+            is_due = case.phase is not Phase.FAILED or (old in self.failed_before and not self.is_polling)
+            is_left_behind = old.is_done and case.phase is Phase.PENDING
+            if is_due and (is_left_behind or pipeline.has_lost_its_result(self.state, old)):
+                reason = "its result does not count any more"
+        if not reason and spec.outputs == old.spec.outputs and spec.flow.remote_outputs != old.spec.flow.remote_outputs:
+            is_all_here = case.phase is Phase.COLLECTED and old.kept is None
+            reason = "" if is_all_here or not self.holding.has_copies else "other outputs are to stay on the machine"
+        return case.replace(reason) if reason else None
 
     def _if_description_changed(self, case: _Case) -> Decision | None:
         """The command, the outputs or the environment. If work is at stake, only the user can say what that means."""

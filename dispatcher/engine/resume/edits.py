@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.ledger.audit import CATCH_ALLS
 from dispatcher.engine.ledger.ledger import Kind
 from dispatcher.engine.request import Request
 from dispatcher.engine.resume import hashes
@@ -16,6 +15,7 @@ from dispatcher.engine.resume.products import Products, is_only_swept_in
 from dispatcher.engine.session import Session
 from dispatcher.helpers import paths
 from dispatcher.helpers.lookup import Listing, Patterns
+from dispatcher.helpers.paths import CATCH_ALLS
 from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.entries import Finding
@@ -52,18 +52,35 @@ class Edits:
                     posixpath.normpath(paths.join(spec.folder, name)) if name.startswith("../") else name
                 )
         for name, before, file in _differences(spec.inputs, now.inputs):
-            if name in doubts:
+            if name in doubts or (file is None and self._is_fed(now, paths.join(spec.folder, name))):
                 continue
             if name in rewrote and _is_as_left(self._request, task, name, rewrote[name]):
                 found.rewritten.append(name)
             else:
                 self._judge(found, task, now.forward, name, before, file, now.inputs)
-        common = self._common_changes_for(task)
-        if common.edited or common.unclear or common.rewritten:
+        for common in (self._common_changes_for(task), self._beyond_its_folder(spec, now)):
+            if not (common.edited or common.unclear):
+                continue
             judged = {posixpath.normpath(paths.join(spec.folder, name)) for name in (*doubts, *found.rewritten)}
             found.edited += [path for path in common.edited if path not in judged]
             found.unclear += [path for path in common.unclear if path not in judged]
         return found
+
+    def _beyond_its_folder(self, spec: TaskSpec, now: TaskSpec) -> Changes:
+        found = Changes([name for name, _, _ in _differences(spec.flow.remote, now.flow.remote)])
+        for path, before, file in _differences(spec.flow.inputs, now.flow.inputs):
+            what = self._ledger.classify(path, None)
+            if file and what.kind is Kind.USERS and what.writing:
+                found.edited.append(path)
+            elif file or not self._is_fed(now, path):
+                self._judge(found, None, now.flow.outer, path, before, file, now.flow.inputs)
+        return found
+
+    def _is_fed(self, spec: TaskSpec, path: str) -> bool:
+        """Whether what was an input is now a producer's result. Its feed then says whether it is the same."""
+        what = self._ledger.classify(path, None) if spec.flow.feeds else None
+        writer = what.writer if what and what.kind is Kind.OTHERS else None
+        return writer is not None and any(feed.task == writer.first_uid for feed in spec.flow.feeds)
 
     def in_tree(self, tree: str) -> Changes:
         if tree not in self._in_trees:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.resume.decisions import UNCLEAR
 from dispatcher.engine.resume.edits import Edits
+from dispatcher.engine.resume.fed import Producer
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.resume.reconcile import ANSWERS, questions
 from dispatcher.engine.resume.scan import Reader
@@ -37,11 +38,13 @@ def question_about(session: Session, holding: Holding) -> str:
 def _doubts(
     session: Session, holding: Holding, products: Products, undeclared: Undeclared
 ) -> Iterator[tuple[TaskSpec, str, str]]:
-    request, reader = session.request, Reader(session, products)
+    request, reader = session.request, Reader(session, holding, products, (task.spec for task in session.state.listed))
     edits, twice = Edits(session, holding, products, reader.common()[0]), parts.Writers(session.state)
     for task in (each for each in session.state.listed if each.phase is Phase.COLLECTED):
         spec = task.spec
-        changes = edits.of(task, spec._replace(inputs=reader.of_task(spec, task)[0]))
+        feeding = ((session.state.current_version(feed.task), feed) for feed in spec.flow.feeds)
+        producers = [Producer(each.spec, each, feed.names) for each, feed in feeding if each]
+        changes = edits.of(task, reader.of_task(spec, task, producers)[0])
         if changes.edited:
             yield spec, f"{log.some(changes.edited, 3)} changed during the run", ""
         elif changes.unclear:

@@ -8,11 +8,12 @@ import os
 from collections.abc import Iterable
 
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.ledger.audit import CATCH_ALLS, is_declared
+from dispatcher.engine.ledger.audit import is_declared
 from dispatcher.engine.ledger.ledger import Class, Kind, Role
 from dispatcher.engine.ledger.marks import BusyTimes
 from dispatcher.engine.session import Session
 from dispatcher.helpers import paths
+from dispatcher.helpers.paths import CATCH_ALLS
 from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import TaskSpec
 from dispatcher.record.entries import Byproducts, Entry

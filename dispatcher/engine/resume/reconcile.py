@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,12 +10,12 @@ from dataclasses import dataclass, field
 
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.resume import hashes
-from dispatcher.engine.resume.decisions import Circumstances, Decider, Decision, Treatment
+from dispatcher.engine.resume.decisions import FINISHED, Circumstances, Decider, Decision, Treatment
 from dispatcher.engine.resume.identity import command_of
 from dispatcher.engine.session import Session
 from dispatcher.errors import ChangeError
 from dispatcher.helpers import log, paths
-from dispatcher.model import TaskSpec
+from dispatcher.model import Input, TaskSpec
 from dispatcher.record import entries
 from dispatcher.record.entries import Entry, Row
 from dispatcher.record.rows import TaskState, Tree
@@ -36,6 +35,7 @@ class Reconciliation:
     clashes: list[str] = field(default_factory=list)  # Each names a new task and an unfinished one in its way.
     to_notice: list[TaskState] = field(default_factory=list)
     to_restore: list[int] = field(default_factory=list)  # The positions of the tasks whose inputs are to be put back.
+    common: tuple[Input, ...] = ()  # The common inputs as they are now.
     forced: bool = False
     moving: bool = False  # To another machine.
     is_earlier_stage: bool = False  # It completed before, and the record has gone on to other tasks.
@@ -85,12 +85,27 @@ class _Reconciler:
         self.keys = hashes.keys_of(self.specs, self.scan.common, earlier=(task.key for task in self.admitted))
         self.olds, self.products, self.has_copies = circumstances.olds, circumstances.products, holding.has_copies
         self.forerunners = circumstances.forerunners
-        self.decider = Decider(session, holding, circumstances)
+        self.upstream = circumstances.upstream
+        self._new_decider = functools.partial(Decider, session, holding, circumstances)
+        self.decider = self._new_decider()
+
+    def _decide(self) -> list[Decision]:
+        decisions = [FINISHED] * len(self.specs)
+        while True:
+            for position in self.upstream.order:
+                index = position - self.start
+                decisions[index] = self.decider.decide(position, self.specs[index], self.keys[index], self.olds[index])
+            to_run = (
+                position for position, each in enumerate(decisions, self.start) if each.treatment is Treatment.RUN
+            )
+            if not self.upstream.remake_for(to_run):
+                return decisions
+            self.decider = self._new_decider()
 
     def run(self) -> Reconciliation:
-        decider = self.decider
+        decisions, decider = self._decide(), self.decider
         result = Reconciliation(forced=self.request.options.rerun, moving=self.moving, clashes=decider.rivals.clashes)
-        result.decisions = list(map(decider.decide, itertools.count(self.start), self.specs, self.keys, self.olds))
+        result.decisions, result.common = decisions, self.scan.common
         fresh = {index: each.version for index, each in enumerate(result.decisions) if each.version}
         result.to_restore = decider.to_restore
         if decider.to_restore:
@@ -159,8 +174,10 @@ class _Reconciler:
             tree = os.urandom(3).hex()
             added.append(entries.TreeAdded(tree, common))
         rows = []
-        for index, spec in fresh.items():
-            uids[index], old = f"{tree}.{self.keys[index]}", self.olds[index]
+        for index in fresh:
+            uids[index] = f"{tree}.{self.keys[index]}"
+        for index, version in fresh.items():
+            old, spec = self.olds[index], self.upstream.with_feeds(self.start + index, version, uids)
             rows.append(Row(uids[index], old.first_uid if old else "", self.keys[index], 0, spec))
         added += map(entries.TasksAdded, Row.batches(rows))
         families = {

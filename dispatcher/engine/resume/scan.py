@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.ledger.digests import Hasher, is_untouched
+from dispatcher.engine.resume.fed import Fed, Producer, Whose
 from dispatcher.engine.resume.links import Links
 from dispatcher.engine.resume.products import Products
+from dispatcher.engine.resume.upstream import Upstream
 from dispatcher.engine.session import Session
 from dispatcher.errors import ConfigError, MissingFileError
 from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.helpers.disk import disk_errors
 from dispatcher.helpers.lookup import Globber
-from dispatcher.model import Input, TaskSpec
+from dispatcher.model import NO_FLOW, Input, TaskSpec
 from dispatcher.record.rows import TaskState
 
 _MOST_NAMED = 10
@@ -47,13 +51,15 @@ class Scan:
 
 def scan(
     session: Session,
+    holding: Holding,
     products: Products,
+    upstream: Upstream,
     specs: Sequence[TaskSpec],
     olds: Sequence[TaskState | None],
     forerunners: Mapping[int, TaskState],
 ) -> Scan:
     request, result = session.request, Scan()
-    reader, links = Reader(session, products, not request.options.rerun), Links(str(request.work_dir))
+    reader, links = Reader(session, holding, products, specs, not request.options.rerun), Links(str(request.work_dir))
     with disk_errors(request.work_dir):
         result.common, lacking = reader.common()
         if lacking:
@@ -61,21 +67,32 @@ def scan(
         folders = [spec.folder for spec in specs]
         links.require_targets(folders)
         for index, spec in enumerate(specs):
-            inputs, lacking = reader.of_task(spec, olds[index] or forerunners.get(index))
-            result.specs.append(spec._replace(inputs=inputs))
+            position, old = session.admitted + index, olds[index] or forerunners.get(index)
+            now, lacking = reader.of_task(spec, old, upstream.producers_of(position), upstream.made_for(position))
+            feeds = upstream.recorded_feeds(position) if old else ()
+            result.specs.append(now.with_feeds(feeds) if feeds or now.flow.feeds else now)
             if lacking:
-                where = request.work_dir / spec.folder
-                result.missing[index] = f"task {index} ({spec.name or spec.folder}): input {lacking} is not in {where}"
-            if not inputs and shared_disk.is_file(f"{request.work_dir}/{spec.folder}"):
+                result.missing[index] = f"task {index} ({spec.name or spec.folder}): {lacking}"
+            if not now.inputs and shared_disk.is_file(f"{request.work_dir}/{spec.folder}"):
                 raise ConfigError(f"task {index}: task_work_path {spec.folder} is a file, not a folder")
         result.aliases, result.linked = links.aliases(folders), links.linked(folders)
     return result
 
 
 class Reader:
-    """Each method returns the inputs, and a pattern that matches nothing if there is one."""
+    """Each method also returns what is lacking, if anything."""
 
-    def __init__(self, session: Session, products: Products, trusts_stamps: bool = True) -> None:
+    def __init__(
+        self,
+        session: Session,
+        holding: Holding,
+        products: Products,
+        specs: Iterable[TaskSpec],
+        trusts_stamps: bool = True,
+    ) -> None:
+        """`specs` are all that it will be asked about."""
+        self._ledger = holding.books.ledger
+        self._remote = holding.supplies.remote_inputs({path for spec in specs for path in spec.flow.remote_inputs})
         self._request, self._state, self._products = session.request, session.state, products
         self._root, self._context = str(session.request.work_dir), session.request.machine.context
         self._trusts_stamps, self._hasher, self._globber = trusts_stamps, Hasher(), Globber()
@@ -90,9 +107,53 @@ class Reader:
         before = {each.path: each for tree in self._state.trees.values() for each in tree.common}
         return self._inputs(".", self._request.forward_common, before, self._products.of_any_task)
 
-    def of_task(self, spec: TaskSpec, old: TaskState | None) -> tuple[tuple[Input, ...], str | None]:
+    def of_task(
+        self, spec: TaskSpec, old: TaskState | None, producers: Sequence[Producer] = (), made: Container[str] = ()
+    ) -> tuple[TaskSpec, str | None]:
+        """With its inputs. The producers are to fill the patterns that are `made`."""
         before = {each.path: each for each in old.spec.inputs} if old else {}
-        return self._inputs(spec.folder, spec.forward, before, functools.partial(self._products.of_task, spec, old))
+        if producers or spec.flow != NO_FLOW:
+            return self._with_flow(spec, old, before, Fed(self._ledger, self._products, producers), made)
+        inputs, lacking = self._inputs(
+            spec.folder, spec.forward, before, functools.partial(self._products.of_task, spec, old)
+        )
+        return spec._replace(inputs=inputs), lacking and self._words_for(lacking, spec.folder)
+
+    def _with_flow(
+        self, spec: TaskSpec, old: TaskState | None, before: Mapping[str, Input], fed: Fed, made: Container[str]
+    ) -> tuple[TaskSpec, str | None]:
+        beyond, found = {each.path: each for each in old.spec.flow.inputs} if old else {}, dict[str, Input]()
+
+        def is_fed(path: str, status: os.stat_result) -> bool:
+            if (whose := fed.whose(path, status)) is Whose.EDITED:
+                found[path] = self._input(".", path, status, beyond.get(path))
+            return whose is not Whose.USERS
+
+        def is_a_product(name: str, status: os.stat_result) -> bool:
+            path = paths.join(spec.folder, name)
+            is_anothers = any(
+                each in fed.folders for each in itertools.takewhile(spec.folder.__ne__, paths.above(path))
+            )
+            return self._products.of_task(spec, old, name, status) or (
+                is_anothers and self._products.of_any_task(path, status)
+            )
+
+        inputs, lacking = self._inputs(spec.folder, spec.forward, before, is_a_product, is_fed, made)
+        outer, absent = self._inputs(".", spec.flow.outer, beyond, self._products.of_any_task, is_fed, made)
+        found.update((each.path, each) for each in outer if each.digest)
+        remote = tuple(self._remote[path] for path in spec.flow.remote_inputs if path in self._remote)
+        flow = spec.flow._replace(inputs=tuple(found[path] for path in sorted(found)), remote=remote)
+        words = [self._words_for(each, folder) for each, folder in ((lacking, spec.folder), (absent, ".")) if each]
+        words += [
+            f"remote input {path} is not on the machine, or has no files"
+            for path in flow.remote_inputs
+            if path not in self._remote
+        ]
+        return spec._replace(inputs=inputs, flow=flow), next(iter(words), None)
+
+    def _words_for(self, pattern: str, folder: str) -> str:
+        unmade = ", and no task makes it" if self._request.is_pipeline or folder == "." else ""
+        return f"input {pattern} is not in {self._request.work_dir / folder}{unmade}"
 
     def _inputs(
         self,
@@ -100,10 +161,14 @@ class Reader:
         patterns: Sequence[str],
         before: Mapping[str, Input],
         is_a_product: Callable[[str, os.stat_result], bool],
+        is_fed: Callable[[str, os.stat_result], bool] | None = None,
+        made: Container[str] = (),
     ) -> tuple[tuple[Input, ...], str | None]:
         base, found, lacking, left_out = f"{self._root}/{folder}", dict[str, Input](), None, list[str]()
         for pattern in patterns:
-            matched = pattern == "." and shared_disk.is_folder(base)
+            matched = (pattern == "." and shared_disk.is_folder(base)) or (
+                bool(made) and paths.pattern_in(folder, pattern) in made
+            )
             for name, status in paths.expand(base, pattern, self._skip, self._globber):
                 if self._is_the_drivers(folder, name, pattern):
                     continue
@@ -113,6 +178,7 @@ class Reader:
                 )
                 if (
                     is_clutter
+                    or (is_fed and is_fed(paths.join(folder, name), status))
                     or (status.st_dev, status.st_ino) in self._own_output
                     or (is_swept_in and name not in before and is_a_product(name, status))
                 ):

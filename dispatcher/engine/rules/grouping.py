@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from dispatcher.engine.rules import pools, room
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.rules.room import Kind
 from dispatcher.record.rows import TaskState
+from dispatcher.record.stages import Standing
 from dispatcher.record.state import State
 
 T = TypeVar("T")
@@ -29,11 +31,21 @@ def deal(items: Sequence[T], size: float, most_hands: float = math.inf) -> list[
     return [items[first::hands] for first in range(hands)]
 
 
-def into_jobs(kind: Kind, tasks: list[TaskState], most_jobs: float, policy: Policy) -> list[Group]:
+def into_jobs(
+    kind: Kind, tasks: list[TaskState], most_jobs: float, policy: Policy, standings: Mapping[str, Standing]
+) -> list[Group]:
+    """There are `standings` if tasks feed each other."""
+
+    def length_of(task: TaskState) -> float:
+        return standings[task.first_uid].chain if standings else pools.length_of(task)
+
     # Tasks that failed in earlier runs come last, so that a few bad ones cannot stop every run at its start.
-    tasks = sorted(tasks, key=lambda task: (task.attempts_before, -pools.length_of(task), task.index))
+    tasks = sorted(tasks, key=lambda task: (task.attempts_before, -length_of(task), task.index))
     size = room.job_size(kind, room.at_once(kind, tasks, policy), policy)
     if policy.for_profile(kind.profile).pooled:  # Every task gets a list at once, so that no job needs the driver.
+        if standings:
+            widest = max(Counter(standings[task.first_uid].stage for task in tasks).values())
+            most_jobs = min(most_jobs, math.ceil(widest / size))
         return [Group(kind, list(hand)) for hand in deal(tasks, size, most_jobs)]
     groups = []
     for hand in deal(tasks, size):

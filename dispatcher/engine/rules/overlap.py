@@ -34,7 +34,7 @@ class Writers(Generic[T]):
         self._children: dict[str, Writers[T]] = {}
         for spec, owner in tasks:
             for pattern in written(spec, with_undeclared):
-                self._add(_parts(pattern), owner)
+                self.add(pattern, owner)
 
     def __bool__(self) -> bool:
         return bool(self._children)
@@ -47,9 +47,9 @@ class Writers(Generic[T]):
     def at(self, pattern: str) -> Iterator[T]:
         return self._find(_parts(pattern))
 
-    def _add(self, parts: Sequence[str], owner: T) -> None:
+    def add(self, pattern: str, owner: T) -> None:
         node = self
-        for part in parts:
+        for part in _parts(pattern):
             if part not in node._children:
                 node._children[part] = Writers()
             node = node._children[part]

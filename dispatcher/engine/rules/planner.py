@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dispatcher.engine.rules import lifecycle, pools, retries, verdicts
+from dispatcher.engine.rules import lifecycle, pipeline, pools, retries, verdicts
 from dispatcher.engine.rules.grouping import Group
 from dispatcher.engine.rules.lifecycle import Demand, Moment, Move
 from dispatcher.engine.rules.policy import Policy
@@ -197,7 +197,11 @@ def _about_tasks(state: State, policy: Policy, moment: Moment) -> list[Action]:
         if unrevoked := [line for line in _revocations(state) if line not in run.revoked]:
             return [Revoke(unrevoked)]
         drained = [task for job in state.live.values() if job.is_draining for task in pools.open_tasks_of(state, job)]
-        if unclaimed := [*(task for task in _unwanted(state) if task.is_open), *drained]:
+        if unclaimed := [
+            *(task for task in _unwanted(state) if task.is_open),
+            *drained,
+            *pipeline.waiting_in_vain(state),
+        ]:
             return [TakeBack(list(dict.fromkeys(unclaimed)))]
         decided += _safely_revoked(state, policy, moment)
     return [Decide(decided)] if decided else []
@@ -237,7 +241,7 @@ def _revocations(state: State) -> Iterator[str]:
 def _safely_revoked(state: State, policy: Policy, moment: Moment) -> Iterator[Verdict]:
     """Let go of the replaced and recalled tasks that are not running, and never will in that job."""
     for task, job, attempt in _with_attempts(state, _unwanted(state)):
-        if job.stage is Stage.STOPPING or (task.number < 0 and task.is_recalled):
+        if job.stage is Stage.STOPPING or (task.is_taken and not attempt):
             continue
         if attempt:
             is_safe = attempt.end is not None

@@ -19,6 +19,7 @@ class Traits(NamedTuple):
     can_claim_tasks: bool = True
     lags: bool = True
     jobs_share_a_disk: bool = True
+    in_place: bool = False
     needs_receiving: bool = False
     forgets_cancelled_elements: bool = False
     terminated_cause: Cause = Cause.LOST
@@ -34,6 +35,7 @@ class Policy:
     ratio_unfinished: float = 0
     stop_on_failure: bool = False
     max_initial_failures: int = 0
+    is_pipeline: bool = False
     polling: bool = False  # Leave once nothing more can be submitted.
 
     # What may differ between profiles.
@@ -70,7 +72,7 @@ class Policy:
 
     @property
     def pooled(self) -> bool:
-        return self.wants_pool and self.traits.can_claim_tasks and not self.replicated
+        return (self.wants_pool or self.is_pipeline) and self.traits.can_claim_tasks and not self.replicated
 
     @property
     def has_pools(self) -> bool:
@@ -78,7 +80,7 @@ class Policy:
 
     def why_no_pool(self) -> str | None:
         """If one was asked for, and cannot be had."""
-        if all(each.pooled == each.wants_pool for each in self.profiles.values()):
+        if all(each.pooled for each in self.profiles.values() if each.wants_pool):
             return None
         if not self.traits.can_claim_tasks:
             return "jobs here share no disk or store in which to claim tasks"

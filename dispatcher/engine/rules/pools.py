@@ -65,6 +65,9 @@ def should_linger(state: State, job: JobState, cause: Cause | None, outlook: Out
         return False
     if job.gave_up_on and outlook.may_succeed and not others_succeed(state, job):
         return True  # Only another job can tell bad tasks from a bad node.
+    if cause is None and job.is_resting and outlook.may_succeed:
+        held = state.held_by(job)  # A job for these would only wait, and the others take them as they become ready.
+        return any(task in state.lacking for task in held) and all(task.is_open for task in held)
     cost = retries.cost_of(cause)
     if cause in retries.NOBODYS_FAULT or not outlook.is_at_work:
         return False
@@ -110,29 +113,33 @@ def nodes_to_avoid(pool: Pool) -> tuple[str, ...]:
 
 def more_jobs(pool: Pool, state: State, free: Room, policy: Policy) -> int:
     """How many it has work and room for. With other resources, new jobs could not join it."""
-    jobs = [job for job in pool.jobs if job.closed is None]
+    jobs, ready = _at_work(pool), len(pool.open) - len(pool.unready)
     if not jobs or any(job.is_draining for job in jobs) or any(_was_given_up(job, state) for job in pool.jobs):
         return 0
     kind = Kind.of_job(state, jobs[0])
     if kind.profile not in policy.profiles or id_of(kind, policy) != pool.id:
         return 0
     size = room.job_size(kind, jobs[0].allocation.slots, policy)
-    wanted = math.ceil((len(pool.open) + len(pool.running)) / size) - len(jobs)
-    return int(max(0, min(free.for_kind(kind), wanted, len(pool.open))))
+    wanted = math.ceil((ready + len(pool.running)) / size) - len(jobs)
+    return int(max(0, min(free.for_kind(kind), wanted, ready)))
 
 
 def tasks_to_deal_again(pool: Pool, state: State, free: Room, policy: Policy) -> list[TaskState]:
     """The open tasks that are to be the lists of more jobs."""
     if not (more := more_jobs(pool, state, free, policy)):
         return []
-    jobs = [job for job in pool.jobs if job.closed is None]
-    ours = [task for task in reversed(pool.open) if task.is_listed and _may_be_moved(state.job_of(task))]
+    jobs, ready = _at_work(pool), (task for task in reversed(pool.open) if task not in pool.unready)
+    ours = [task for task in ready if task.is_listed and _may_be_moved(state.job_of(task))]
     count = min(len(ours), max(more, len(ours) * more // (len(jobs) + more)))
     return [ours[number * len(ours) // count] for number in range(count)]
 
 
+def _at_work(pool: Pool) -> list[JobState]:
+    return [job for job in pool.jobs if job.closed is None and not job.is_resting]
+
+
 def _may_be_moved(home: JobState | None) -> bool:
-    return home is not None and home.stage in (Stage.QUEUED, Stage.REQUEUED, Stage.RUNNING)
+    return home is not None and (home.is_resting or home.stage in (Stage.QUEUED, Stage.REQUEUED, Stage.RUNNING))
 
 
 def _was_given_up(job: JobState, state: State) -> bool:

@@ -36,6 +36,7 @@ _COSTS = {
     Cause.CANCELLED: Cost.FINAL,
     Cause.QUEUE_TIMEOUT: Cost.FINAL,
     Cause.UNSCHEDULABLE: Cost.FINAL,
+    Cause.CHANGED_INPUT: Cost.FINAL,
     Cause.UNREADABLE_OUTPUT: Cost.FINAL,
     Cause.UNWRITABLE_OUTPUT: Cost.FINAL,
 }

@@ -79,7 +79,7 @@ class Room:
         self._by_cap: Counter[str] = Counter()
         self._cpus = 0
         self._gpus_are_dealt = False
-        for job in jobs:
+        for job in (each for each in jobs if not each.is_resting):
             kind = Kind.of_job(state, job)
             self.jobs[kind] += 1
             self._by_cap[self._cap_of(kind)] += 1

@@ -18,7 +18,7 @@ def estimate(state: State, now: float, jobs_start_at_once: bool) -> float | None
     for job in our_jobs(state):
         if job.stage is Stage.RUNNING and job.claimed:
             slots[job.pool or job.name] += max(1, job.allocation.slots)
-    if not slots or (state.counts[Phase.PENDING] and not jobs_start_at_once):
+    if not slots or state.lacking or (state.counts[Phase.PENDING] and not jobs_start_at_once):
         return None
     usual = _mean_times(state)
     work: dict[str | None, float] = defaultdict(float)

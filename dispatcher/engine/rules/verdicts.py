@@ -14,7 +14,7 @@ from dispatcher.record.last_words import tidied
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.state import State
 from dispatcher.record.values import Attempt, Failure
-from dispatcher.script.layout import ScriptEnd, TaskEnd
+from dispatcher.script.layout import NAME_SEPARATOR, ScriptEnd, TaskEnd, recall
 
 _OWN_FAULTS: dict[TaskEnd | None, Cause] = {
     TaskEnd.EXIT: Cause.EXIT,
@@ -23,6 +23,7 @@ _OWN_FAULTS: dict[TaskEnd | None, Cause] = {
     TaskEnd.LOST_INPUT: Cause.LOST_INPUT,
     TaskEnd.LOST_COMMON_INPUT: Cause.LOST_INPUT,
     TaskEnd.GONE_COMMON_INPUT: Cause.LOST_INPUT,
+    TaskEnd.CHANGED_INPUT: Cause.CHANGED_INPUT,
     TaskEnd.BACKGROUND: Cause.BACKGROUND,
     TaskEnd.LOST_FOLDER: Cause.LOST_INPUT,
     TaskEnd.LOST_NODE: Cause.NODE_FAILURE,
@@ -107,6 +108,12 @@ def judge(state: State, job: JobState, evidence: Evidence, policy: Policy) -> tu
             verdicts.append(retries.after_success(task))
         elif task.is_recalled or (job.is_draining and (attempt is None or attempt.result is TaskEnd.REVOKED)):
             verdicts.append(retries.after_recall(task, None if job.is_draining else attempt))
+        elif (
+            attempt
+            and attempt.result is TaskEnd.REVOKED
+            and recall(job.name, task.number) not in state.runs[job.run].revoked
+        ):
+            verdicts.append(retries.starting_over(task))  # A record that has since been lost had revoked its tag.
         elif not (failure := _failure(task, job, attempt, cause, of_job, all_answer)):
             verdicts.append(retries.for_free(task))
         elif attempt and on_a_bad_node and pools.may_be_the_nodes_fault(job, attempt):
@@ -200,7 +207,7 @@ def own_failure(attempt: Attempt, detail: str = "") -> Failure:
         _OWN_FAULTS[attempt.result],
         code,
         attempt.step,
-        "\n".join(filter(None, [attempt.detail, detail])),
+        "\n".join(filter(None, [attempt.detail.replace(NAME_SEPARATOR, ", "), detail])),
         attempt.words,
     )
 

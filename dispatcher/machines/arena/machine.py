@@ -75,7 +75,7 @@ class Arena(Machine):
 
     def validate_tasks(self, resources: Resources, specs: Sequence[TaskSpec], common: Sequence[str]) -> None:
         # No error: the launcher may be the only one to need them.
-        if self._workers_lack_files(resources) and (common or any(spec.forward for spec in specs)):
+        if self._workers_lack_files(resources) and (common or any(spec.reads for spec in specs)):
             log.warn(_LAUNCHER_ALONE)
 
     def _workers_lack_files(self, resources: Resources) -> bool:

@@ -22,6 +22,7 @@ from dispatcher.record.entries.files import (
     PartsDue,
     PartsKept,
     Sent,
+    Stayed,
     Synced,
     Uncollected,
 )
@@ -54,12 +55,14 @@ from dispatcher.record.entries.runs import (
 from dispatcher.record.entries.tasks import (
     Abandoned,
     Announced,
+    AskedAgain,
     Cancelled,
     Dropped,
     Inherited,
     Listed,
     Noticed,
     Renewed,
+    Repeated,
     Revoked,
     Row,
     Succeeding,
@@ -73,6 +76,7 @@ __all__ = [
     "Announced",
     "AnyEntry",
     "Arrived",
+    "AskedAgain",
     "Audited",
     "Began",
     "Byproducts",
@@ -106,6 +110,7 @@ __all__ = [
     "PartsDue",
     "PartsKept",
     "Renewed",
+    "Repeated",
     "Resend",
     "Revoked",
     "Row",
@@ -117,6 +122,7 @@ __all__ = [
     "Seen",
     "Sent",
     "Sighting",
+    "Stayed",
     "Stopping",
     "Succeeding",
     "Synced",
@@ -136,7 +142,7 @@ AnyEntry = (
     | (Arrived | Collected | CommonCollected | CommonFetching | Fetching | LogOffsets | LogsCollected | Sent)
     | (Cancelled | CheckpointsCollected | Named | PartsDue | Synced | Uncollected)
     | (Audited | Byproducts | Noticed | Succeeding | PartsCleared | PartsKept)
-    | (LotNamed | LotsRemoved | RunKept)
+    | (LotNamed | LotsRemoved | RunKept | Repeated | Stayed | AskedAgain)
 )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dispatcher.model import Input
+from dispatcher.model import Input, KeptResult
 from dispatcher.record.entries.base import AboutTasks, Entry
 from dispatcher.record.rows import TaskState
 from dispatcher.record.state import State
@@ -18,9 +18,12 @@ class Sent(AboutTasks):
     restored: dict[str, list[str]] = {}  # noqa: RUF012  # Single common inputs that were gone, by tree.
     checkpoints: dict[str, tuple[Input, ...]] = {}  # noqa: RUF012  # By uid.
     site: str = ""
+    brought: dict[str, tuple[Input, ...]] = {}  # noqa: RUF012  # By uid.
 
     def apply(self, state: State) -> None:
         stock = state.stock_at(self.site)
+        for task in self.tasks(state) if state.consumers or self.brought else ():
+            task.brought = self.brought.get(task.uid, ())
         for tree, names in self.restored.items():
             if still_gone := stock.lacks.pop(tree, set()).difference(names):
                 stock.lacks[tree] = still_gone
@@ -64,6 +67,16 @@ class Arrived(Entry):
 
     def apply(self, state: State) -> None:
         state.arrived[self.path] = self.mtime
+
+
+class Stayed(Entry):
+    """These remote outputs are under `keep_root`."""
+
+    results: dict[str, KeptResult]  # By uid.
+
+    def apply(self, state: State) -> None:
+        for uid, result in self.results.items():
+            state.tasks[uid].kept = result
 
 
 class Collected(Entry):

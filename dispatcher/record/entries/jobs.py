@@ -32,6 +32,7 @@ class Intended(Entry):
     outputs_optional: bool = False  # The jobs do not check for them.
     has_originals: bool = False  # The tasks work on the user's own files.
     has_noticed: bool = False  # A task that `Noticed` has not named has nothing to notice.
+    waiting: dict[str, int] = {}  # noqa: RUF012  # By job: see `JobState`.
 
     @property
     def launch(self) -> str:
@@ -58,6 +59,7 @@ class Intended(Entry):
                 outputs_optional=self.outputs_optional,
                 pool=self.seat.pool if self.seat else "",
                 seat=self.seat.number + element if self.seat else 0,
+                waiting=self.waiting.get(name, 0),
             )
             state.add_job(job)
             for number, task in enumerate(tasks):
@@ -227,5 +229,7 @@ def _assign(state: State, task: TaskState, verdict: Verdict) -> None:
             task.checkpoint = task.checkpoint._replace(is_remote=False, sent=None)
     task.attempts, task.retries_spent = verdict.attempts, verdict.retries_spent
     task.interruptions, task.raised = verdict.interruptions, verdict.raised
+    if task.is_done:  # Before it gets another tag.
+        task.succeeded_in = task.succeeded_in or (task.run, task.tag_number)
     task.tag_number, task.failure = verdict.tag_number, verdict.failure
     state.move(task, verdict.phase)

@@ -28,6 +28,7 @@ class TaskClaims(Entry):
             task = state.find(uid)
             if task is None or task.phase is not Phase.LIVE:
                 continue
+            task.is_taken = uid in self.taken
             if self.taken.get(uid, task.job) == task.job:
                 task.is_open = False
                 state.reindex(task)

@@ -140,6 +140,7 @@ class RunThinned(Entry):
         for uid, tag_number in self.tag_numbers.items():
             task = state.tasks[uid]
             task.tag_number, task.checkpoint = tag_number, task.checkpoint._replace(is_remote=False, sent=None)
+            state.reindex(task)
 
 
 class RunCleaned(Entry):

@@ -70,9 +70,25 @@ class TasksAmended(TasksAdded):
             if task.job and row.spec.results != task.spec.results:
                 required = task.spec.outputs if task.required is None else task.required
                 task.required = tuple(each for each in required if each in row.spec.outputs)
-            task.spec, task.doubts = row.spec, () if self.env else task.doubts
+            state.describe(task, row.spec)
+            task.doubts = () if self.env else task.doubts
             task.env = self.env or task.env
             task.tag_number = max(task.tag_number, row.tag_number)
+
+
+class Repeated(TasksAdded):
+    """New versions of listed tasks in the middle of a run, as what they read is no longer what they were to read."""
+
+    def apply(self, state: State) -> None:
+        olds = [(old, old.index) for row in self.rows if (old := state.current_version(row.first_uid))]
+        super().apply(state)
+        for (old, position), row in zip(olds, self.rows, strict=True):
+            task = state.listed[position] = state.tasks[row.uid]
+            task.position, task.raised, state.order[position] = position, old.raised, task.id
+            state.counts[task.phase] += 1
+            state.moves.append(task)
+            if old.phase is Phase.PENDING:  # It is a retry.
+                task.retries_spent, task.interruptions = old.retries_spent, old.interruptions
 
 
 class Succeeding(Entry):
@@ -155,6 +171,15 @@ class Renewed(AboutTasks):
                 state.reindex(task)
             else:
                 state.move(task, Phase.PENDING)
+
+
+class AskedAgain(AboutTasks):
+    durable = True
+
+    def apply(self, state: State) -> None:
+        for task in self.tasks(state):
+            task.is_asked_again, state.has_completed = True, False
+            state.moves.append(task)
 
 
 class Cancelled(AboutTasks):

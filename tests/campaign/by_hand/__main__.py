@@ -1,6 +1,6 @@
 """Play seeded sequences, and compare each run that exits with 0 with the commands by hand. Exits 1 on a violation.
 
-A seed's remainder by 8 gives its holding, and whether it has a pool.
+A seed's remainder by 8 gives its holding, and whether it has a pool; with graphs, whether jobs linger.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from pathlib import Path
 import dispatcher.engine
 from dispatcher import cli
 from tests.campaign.__main__ import program, seeds
-from tests.campaign.by_hand.rules import RULES
+from tests.campaign.by_hand.rules import RULES, RULES_OF_GRAPHS
 from tests.campaign.by_hand.user import User
 from tests.campaign.by_hand.world import HOLDINGS, World
 from tests.campaign.oracle import ViolationError
@@ -30,7 +30,7 @@ def play(arguments, seed):
     """Returns the seed, and the check that is violated with a report, if one is."""
     holding, pool = HOLDINGS[seed % 4], seed % 8 >= 4
     world = World(Path(tempfile.mkdtemp(prefix=f"dispatcher-by-hand-{seed}-")).resolve(), arguments.program or cli.main)
-    user, check, report = User(world, random.Random(seed), holding, pool), None, ""
+    user, check, report = User(world, random.Random(seed), holding, pool, arguments.graphs), None, ""
     try:
         user.play(arguments.steps)
     except ViolationError as violation:
@@ -47,9 +47,10 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.campaign.by_hand", description=__doc__)
     parser.add_argument("--seeds", type=seeds, default="0-1999", help="such as 0-9,20")
     parser.add_argument("--steps", type=int, default=3, help="changes of mind in a sequence")
+    parser.add_argument("--graphs", action="store_true", help="tasks read each other's results")
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--program", type=program, help="another build's `dispatcher`")
-    parser.add_argument("--without", choices=RULES, help="switch a rule off")
+    parser.add_argument("--without", choices=RULES | RULES_OF_GRAPHS, help="switch a rule off")
     parser.add_argument("--first", action="store_true", help="stop at the first violation")
     parser.add_argument("--keep", action="store_true", help="keep the files of a sequence with a violation")
     arguments = parser.parse_args()
@@ -57,7 +58,7 @@ def main():
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)
     if arguments.without:
-        RULES[arguments.without]()
+        (RULES | RULES_OF_GRAPHS)[arguments.without]()
     red, played, todo = defaultdict(list), 0, iter(arguments.seeds)
     with multiprocessing.get_context("fork").Pool(arguments.workers) as workers:
         batch = 2 * arguments.workers if arguments.first else len(arguments.seeds)

@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 from tests.campaign.oracle import STATUSES, ViolationError
@@ -17,12 +18,19 @@ class Oracle:
         self.precious = {}  # Texts that must stay somewhere in the work dir, with what they are.
         self.may_repeat = set()  # The tasks that have had a reason to, since they last started.
         self.may_ask = False
+        self.consumers = defaultdict(set)  # Names, by their producer's.
+        self.may_lack_remote_outputs = False
         self._ended, self._read = set(), 0
 
     def excuse(self, tasks):
         """Something has happened that explains a question, or one more run of these tasks."""
         self._read_ledger()
-        self.may_repeat.update(task.name for task in tasks)
+        names = [task.name for task in tasks]
+        if self.may_lack_remote_outputs:
+            names += self.consumers
+        for name in names:
+            names += self.consumers[name] - set(names)
+        self.may_repeat.update(names)
         self.may_ask = True
 
     def after_command(self, words, status, output):
@@ -38,6 +46,7 @@ class Oracle:
             wanted, found = self._by_hand(task, helper, variables), self._world.read(path)
             if found not in (wanted, f"{wanted}checked\n"):
                 raise ViolationError("results", [f"exit 0, but {path} holds {found!r}, and by hand it is {wanted!r}"])
+            self._has_read_the_last_results(task)
             self.precious[found] = f"a result in {path}"
         self.may_repeat, self.may_ask = set(), False
         self._ended = {task.name for task in tasks}
@@ -52,8 +61,17 @@ class Oracle:
         if lost := [what for text, what in self.precious.items() if not any(text.strip() in each for each in texts)]:
             raise ViolationError("losses", [f"{what} is gone" for what in lost])
 
+    def _has_read_the_last_results(self, task):
+        if task.producers:
+            made = [self._world.read(f"{folder}/{name}.seen").splitlines()[0] for folder, name in task.producers]
+            if (found := self._world.read(task.path("seen")).splitlines()[1:]) != 2 * made:
+                raise ViolationError("results", [f"exit 0, but {task.name} has read {found}, and not {made}"])
+
     def _by_hand(self, task, helper, variables):
+        """Its producers come before it in the list, so their results have been checked."""
         files = {path: text for path, text in self.written.items() if path.startswith(task.path(""))}
+        for folder, name in task.producers or ():
+            files |= {f"{folder}/{name}.out": self._world.read(f"{folder}/{name}.out"), f"{folder}/{name}.nonce": ""}
         steps = tuple(task.steps(helper))
         return _run(task.path("out"), steps, tuple(files.items()), tuple(variables.items()), helper.read_text())
 
@@ -76,6 +94,7 @@ def _run(output, steps, files, variables, _helper_text):
         folder = Path(root, output).parent
         folder.mkdir()
         for path, text in files:
+            Path(root, path).parent.mkdir(exist_ok=True)
             Path(root, path).write_text(text)
         for step in steps:
             subprocess.run(

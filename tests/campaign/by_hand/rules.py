@@ -7,8 +7,10 @@ from dispatcher.engine.files.superseded import Superseded
 from dispatcher.engine.resume import identity, meanwhile, recovery
 from dispatcher.engine.resume.afresh import Afresh
 from dispatcher.engine.resume.decisions import Decider
+from dispatcher.engine.resume.fed import Fed, Whose
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.resume.undeclared import Undeclared
+from dispatcher.engine.resume.upstream import Upstream
 from dispatcher.script import library
 
 
@@ -55,4 +57,11 @@ RULES = {
         _in_the_runner("_dp_claim_is_gone() { false; }"),
         _returns(recovery, "wait_for_forgotten_jobs", None),
     ),
+}
+RULES_OF_GRAPHS = {
+    "consumers_follow_a_new_version": lambda: _returns(Upstream, "change_for", ""),
+    "a_consumer_waits_for_all_its_producers": lambda: _in_the_runner(
+        "_dp_is_ready() { :; }; _dp_look_at_fed_files() { :; }"
+    ),
+    "an_edited_result_is_an_input": lambda: _returns(Fed, "_by", Whose.PRODUCERS),
 }

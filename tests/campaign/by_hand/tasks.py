@@ -20,6 +20,12 @@ name={name} word={word}
 value="$word $1 $3 $T ${{U:-}} $2"
 tell starts
 """
+# In a graph. No two runs of a task have the same nonce, and a consumer notes those that it found, twice.
+_FED = """value="$value $(cat /dev/null {results} | cksum)" found=$(cat /dev/null {nonces})
+"""
+_FEEDING = """echo "$name $$ $(date +%s%N)" >$name.nonce
+{{ cat $name.nonce; [ -z "$found" ] || echo "$found"; cat /dev/null {nonces}; }} >$name.seen
+"""
 BODIES = {
     "appends": 'echo "1 $value" >>$name.out; half_way; echo "2 $value" >>$name.out',
     "skips": 'if [ ! -e $name.out ]; then echo "1 $value" >$name.out; half_way; echo "2 $value" >>$name.out; fi',
@@ -30,8 +36,8 @@ BODIES = {
     ),
     "checkpoints": (
         "n=$(cat $name.restart 2>/dev/null || echo 0)\n"
-        'while [ "$n" -lt 4 ]; do n=$((n + 1)); echo "$n $value" >>$name.out\n'
-        "echo $n >$name.new; mv $name.new $name.restart; [ $n != 2 ] || half_way; done"
+        'while [ "$n" -lt 4 ]; do n=$((n + 1)); (trap "" TERM; echo "$n $value" >>$name.out\n'
+        "echo $n >$name.new; mv $name.new $name.restart); [ $n != 2 ] || half_way; done"
     ),
     "has_steps": 'cat $name.first >>$name.out; half_way; echo "2 $value" >>$name.out',
 }
@@ -44,12 +50,26 @@ class Task:
     sort: str
     everything: bool = False  # `*` for its inputs and its outputs.
     version: int = 0
+    producers: tuple | None = None  # In a graph: the folder and the name of each.
+    keeps_its_nonce: bool = False  # On the machine.
+
+    def read(self, ending):
+        """Of its producers' files."""
+        return [
+            f"{name}.{ending}" if folder == self.folder else f"../{folder}/{name}.{ending}"
+            for folder, name in self.producers or ()
+        ]
 
     def path(self, ending):
         return f"{self.folder}/{self.name}.{ending}"
 
     def script(self, library, word):
-        return _HEAD.format(library=library, name=self.name, word=word) + BODIES[self.sort] + "\ntell ends\n"
+        body = BODIES[self.sort] + "\n"
+        if self.producers is not None:
+            body = "".join([_FED, "{body}", _FEEDING]).format(
+                body=body, results=" ".join(self.read("out")), nonces=" ".join(self.read("nonce"))
+            )
+        return _HEAD.format(library=library, name=self.name, word=word) + body + "tell ends\n"
 
     def steps(self, helper):
         read = f"in=$(cat {self.name}.in); helped=$(sh {helper})"
@@ -66,10 +86,13 @@ class Task:
             outputs += [f"{name}.state"] if state_is_an_output else []
         if self.sort == "has_steps" and self.folder != name:
             outputs.append(f"{name}.first")
+        if self.producers is not None:
+            outputs += [f"{name}.seen", *([] if self.keeps_its_nonce else [f"{name}.nonce"])]
         return {
             "command": self.steps(helper),
             "task_work_path": self.folder,
-            "forward_files": ["*"] if self.everything else inputs,
+            "forward_files": [*(["*"] if self.everything else inputs), *self.read("out"), *self.read("nonce")],
+            **({"remote_outputs": [f"{name}.nonce"]} if self.keeps_its_nonce else {}),
             "backward_files": ["*"] if self.everything else outputs,
             "checkpoint_files": [f"{name}.restart"] if self.sort == "checkpoints" else [],
         }

@@ -40,7 +40,7 @@ MOVES = {"finish": 3, "start": 2, "start_and_kill": 3, "start_and_cancel": 2, "k
 
 
 class User:
-    def __init__(self, world, chance, holding, pool):
+    def __init__(self, world, chance, holding, pool, is_a_graph=False):
         self._world, self._chance, self._holding, self._pool = world, chance, holding, pool
         self._oracle, self._numbers, self.diary = Oracle(world), itertools.count(1), []
         self._driver = self.status = None
@@ -49,7 +49,9 @@ class User:
         self._state_is_an_output = holding in ("place", "linked") or chance.random() < 0.3
         self._stays_with_copies = not self._state_is_an_output
         world.helper.write_text("echo h0\n")
-        self._tasks = [self._new_task(f"t{number}") for number in range(chance.randint(2, 3))]
+        self._is_a_graph, self._tasks, self._linger = is_a_graph, [], float(pool)
+        for number in range(chance.randint(3, 6) if is_a_graph else chance.randint(2, 3)):
+            self._tasks.append(self._new_task(f"t{number}"))
         self._oracle.may_ask = False
 
     def play(self, steps):
@@ -118,6 +120,8 @@ class User:
         if not task.everything:
             self._note(f"{task.folder}/plot{next(self._numbers)}.png", f"plot {next(self._numbers)}.")
         if not (result := self._world.read(task.path("out"))).endswith("checked\n"):
+            if consumers := [each for each in self._tasks if each.name in self._oracle.consumers[task.name]]:
+                self._oracle.excuse(consumers)  # To them, it is a change.
             self._note(task.path("out"), f"{result}checked\n")
 
     def make_one_fail(self):
@@ -127,6 +131,7 @@ class User:
         self._kill()
         self._oracle.excuse(self._tasks)
         self._machine += 1
+        self._oracle.may_lack_remote_outputs = True
         if self._holding != "store" and not self._stays_with_copies:
             self._holding = self._chance.choice(["place", "copies", "linked"])
         self.diary.append(f"  to {self._holding}")
@@ -140,7 +145,7 @@ class User:
         shutil.rmtree(self._world.work / ".dispatcher", ignore_errors=True)
         for task in self._tasks:
             shutil.rmtree(self._world.work / task.folder / "tmp", ignore_errors=True)
-            for ending in ("first", *(("out", "restart") if task.everything else ())):
+            for ending in ("first", *(("out", "restart", "seen", "nonce") if task.everything else ())):
                 (self._world.work / task.path(ending)).unlink(missing_ok=True)
         self._put_states_back(self._tasks)
         here = [self._world.read(task.path("out")) for task in self._tasks]
@@ -154,6 +159,7 @@ class User:
     def purge(self):
         self._settle()
         self._oracle.excuse(self._tasks)
+        self._oracle.may_lack_remote_outputs = True
         self._world.purge()
 
     def cancel(self):
@@ -234,6 +240,7 @@ class User:
         self._kill()
         in_place, is_store = self._holding == "place", self._holding == "store"
         resources = {"group_size": self._group_size, "max_jobs": 3, "pool": self._pool}
+        resources |= {"linger": self._linger} if self._is_a_graph else {}
         resources["envs"] = {
             "T": self._temperature,
             "U": "U0" if is_store else "$OUTER",
@@ -313,6 +320,12 @@ class User:
         sort = self._chance.choice(list(BODIES))
         is_alone = sort == "has_scratch" or self._chance.random() < 0.75
         task = Task(name, name if is_alone else "shared", sort, is_alone and self._chance.random() < 0.25)
+        if self._is_a_graph:
+            earlier = self._chance.sample(self._tasks, min(len(self._tasks), self._chance.choice([0, 1, 1, 1, 2, 3])))
+            task = replace(task, producers=tuple((each.folder, each.name) for each in earlier))
+            task = replace(task, keeps_its_nonce=not task.everything and self._chance.random() < 0.3)
+            for each in earlier:
+                self._oracle.consumers[each.name].add(name)
         self.diary.append(f"{task}")
         self._write(task.path("in"), "in0\n")
         self._write(task.path("sh"), task.script(self._world.library, "s0"))

@@ -1,0 +1,164 @@
+"""The producers of the tasks that are being admitted, and what the decision on each means for those behind it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+
+from dispatcher.engine.files import staying
+from dispatcher.engine.ledger.ledger import is_as_hashed
+from dispatcher.engine.resume.fed import Producer
+from dispatcher.engine.rules import graph
+from dispatcher.engine.rules.overlap import Writers
+from dispatcher.engine.session import Session
+from dispatcher.engine.target import Target
+from dispatcher.errors import MissingFileError
+from dispatcher.helpers import log, paths, shared_disk
+from dispatcher.model import Feed, Flow, TaskSpec
+from dispatcher.record.rows import TaskState
+from dispatcher.record.values import Phase
+
+
+class Upstream:
+    """Positions are those of the whole task list. After it come the unlisted tasks whose results are still read."""
+
+    def __init__(
+        self, session: Session, target: Target, specs: Sequence[TaskSpec], olds: Sequence[TaskState | None]
+    ) -> None:
+        self._state, self._target, self._root = session.state, target, session.request.work_dir
+        earlier = self._state.listed[: session.admitted]
+        self._start, self._end = len(earlier), len(earlier) + len(specs)
+        self._tasks = [*earlier, *olds]
+        self._specs = [*(task.spec for task in earlier), *specs]
+        for task in self._unlisted_producers() if self._state.consumers else ():
+            self._tasks.append(task)
+            self._specs.append(task.spec._replace(forward=(), flow=Flow(remote_outputs=task.spec.flow.remote_outputs)))
+        self._graph = graph.Graph({}, {}, range(self._end))
+        if session.request.is_pipeline or len(self._specs) > self._end:
+            self._graph = graph.of(self._specs, infers=not session.request.options.allow_overlaps)
+        self._causes: dict[int, str] = {}  # Of each new version: the change that it goes back to.
+        self._first_causes: dict[int, int] = {}
+        self.to_remake: dict[int, str] = {}
+
+    def _unlisted_producers(self) -> list[TaskState]:
+        listed, state = set(self._tasks), self._state
+        read = dict.fromkeys(
+            each for task in listed if task for each, feed in state.producers_of(task) if each.uid == feed.version
+        )
+        found = [task for task in read if task not in listed and task.phase is Phase.COLLECTED]
+        writers = Writers(((spec, True) for spec in self._specs if found), with_undeclared=False)
+        return [
+            task
+            for task in sorted(found, key=lambda task: task.id)
+            if not any(writers.overlapping(task.spec))
+            and all(shared_disk.is_there(self._root / task.spec.folder / name) for name, _ in task.files)
+        ]
+
+    @property
+    def order(self) -> Iterable[int]:
+        """Of the tasks that are being admitted."""
+        return (position for position in self._graph.order if self._start <= position < self._end)
+
+    def producers_of(self, position: int) -> list[Producer]:
+        ties = self._graph.ties.get(position, ())
+        return [Producer(self._specs[producer], self._tasks[producer], names) for producer, names in ties]
+
+    def made_for(self, position: int) -> tuple[str, ...]:
+        return self._graph.made.get(position, ())
+
+    def recorded_feeds(self, position: int) -> tuple[Feed, ...]:
+        """To the producers as they are recorded, for a version that stays."""
+        old = self._tasks[position]
+        without = {feed.task for feed in old.spec.flow.feeds if feed.is_missing} if old else ()
+        pairs = ((self._tasks[producer], names) for producer, names in self._graph.ties.get(position, ()))
+        return tuple(Feed(task.first_uid, task.uid, names, task.first_uid in without) for task, names in pairs if task)
+
+    def with_feeds(self, position: int, spec: TaskSpec, uids: Sequence[str]) -> TaskSpec:
+        """For a new version. `uids` are those that the admitted tasks are to have."""
+        feeds = []
+        for producer, names in self._graph.ties.get(position, ()):
+            old = self._tasks[producer]
+            uid = old.uid if old and not self._start <= producer < self._end else uids[producer - self._start]
+            feeds.append(Feed(old.first_uid if old else uid, uid, names))
+        return spec.with_feeds(feeds) if feeds else spec
+
+    # Decisions, which are made in `order`.
+
+    def note_new_version(self, position: int, reason: str) -> None:
+        if self._graph.ties:
+            self._causes[position] = reason
+
+    def change_for(self, position: int, old: TaskState, now: TaskSpec) -> str:
+        """Why the recorded version does not stand for what its producers give, if it does not."""
+        before = {feed.task: feed for feed in old.spec.flow.feeds}
+        has_read_results = any(feed.names for feed in before.values())
+        for producer, names in self._graph.ties.get(position, ()):
+            name, task = self._name(producer), self._tasks[producer]
+            if producer in self._causes:
+                first = self._first_causes[position] = self._first_causes.get(producer, producer)
+                chain = "" if first == producer else f", which comes after {self._name(first)}"
+                return f"it comes after {name}{chain}: {self._causes[first]}"
+            if task is None:
+                continue  # The user is asked about it.
+            feed = before.pop(task.first_uid, None)
+            if feed is None or not set(names) <= set(feed.names):
+                if not self._has_read(old, now, task, names):
+                    return f"it now comes after {name}"
+            elif feed.is_missing and task.is_done:
+                return f"{name} has succeeded since"
+            elif not feed.is_missing and feed.version != task.uid:
+                return f"{name} has run again since"
+        if any(feed.names and not feed.is_missing for feed in before.values()) or (
+            has_read_results and old.spec.reads != now.reads
+        ):
+            return "it reads other results than it did"
+        return ""
+
+    def _has_read(self, old: TaskState, now: TaskSpec, producer: TaskState, names: tuple[str, ...]) -> bool:
+        """As plain inputs, when the two were not listed together."""
+        if producer.phase is not Phase.COLLECTED or (
+            producer.kept and set(names) & set(producer.spec.flow.remote_outputs)
+        ):
+            return False
+        hashed = {paths.join(old.spec.folder, each.path): each for each in old.spec.inputs}
+        hashed.update((each.path, each) for each in old.spec.flow.inputs)
+        files = (
+            paths.join(producer.spec.folder, name)
+            for name, time in producer.files
+            if time and paths.covers(names, name)
+        )
+        read = (path for path in files if paths.covers(now.reads, path))
+        return all(path in hashed and is_as_hashed(f"{self._root}/{path}", [hashed[path]]) for path in read)
+
+    # Remote outputs that are gone.
+
+    @functools.cached_property
+    def gone(self) -> dict[TaskState, list[str]]:
+        return staying.gone(self._target, (task for task in self._tasks if task and task.phase is Phase.COLLECTED))
+
+    def remake_for(self, to_run: Iterable[int]) -> bool:
+        """Note which of those these tasks need. If there are any, all must be decided again, and it returns True."""
+        ahead, known = list(to_run) if self.gone else [], len(self.to_remake)
+        while ahead:
+            consumer = ahead.pop()
+            for producer, names in self._graph.ties.get(consumer, ()):
+                task = self._tasks[producer]
+                lacking = self.gone.get(task, []) if task and producer not in self._causes else []
+                if (
+                    producer in self.to_remake
+                    or not lacking
+                    or set(names).isdisjoint(self._specs[producer].flow.remote_outputs)
+                ):
+                    continue
+                words = f"its remote output {log.some(lacking, 3)} is gone, and {self._name(consumer)} needs it"
+                if not self._start <= producer < self._end:
+                    raise MissingFileError(f"list the task {self._name(producer)} again: {words}")
+                self.to_remake[producer] = words
+                ahead.append(producer)
+        if len(self.to_remake) > known:
+            self._causes.clear()
+            self._first_causes.clear()
+        return len(self.to_remake) > known
+
+    def _name(self, position: int) -> str:
+        return self._specs[position].name or self._specs[position].folder

@@ -1,0 +1,181 @@
+"""Which tasks come before which. It follows from what they declare, whether or not the files exist yet."""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import graphlib
+import itertools
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from dispatcher.config.checking import suggestion
+from dispatcher.engine.rules.overlap import Writers
+from dispatcher.errors import ConfigError
+from dispatcher.helpers import paths
+from dispatcher.helpers.lookup import Listing
+from dispatcher.model import NO_FLOW, TaskSpec
+
+MOST_NAMED = 10
+
+
+class Tie(NamedTuple):
+    producer: int  # Its position.
+    names: tuple[str, ...]  # Those of its outputs that are read.
+
+
+class Graph(NamedTuple):
+    """By position. A task without producers is in neither table."""
+
+    ties: dict[int, tuple[Tie, ...]]
+    made: dict[int, tuple[str, ...]]  # The patterns of its inputs, from the work dir, that producers are to fill.
+    order: Sequence[int]  # All tasks, each after its producers.
+
+
+def of(specs: Sequence[TaskSpec], infers: bool = True) -> Graph:
+    """Unless it `infers`, only `after` counts. Raises for a circle, and for an `after` that names nothing."""
+    finder, ties, made = _Finder(specs), {}, {}
+    shared = paths.shared_folders(spec.folder for spec in specs) if infers else set()
+    for index, spec in enumerate(specs):
+        if spec.flow is NO_FLOW and spec.folder not in shared:
+            continue
+        found = {pattern: finder.makers_of(pattern, spec.folder) for pattern in spec.flow.outer if infers}
+        for pattern in spec.forward if spec.folder in shared else ():
+            found[paths.pattern_in(spec.folder, pattern)] = finder.neighbours_making(pattern, spec)
+        found = {pattern: others for pattern, each in found.items() if (others := _without(index, each))}
+        if merged := _merged([*found.values(), *(finder.named(name, index) for name in spec.flow.after)]):
+            ties[index], made[index] = merged, tuple(found)
+    return Graph(ties, made, _in_order(specs, ties) if ties else range(len(specs)))
+
+
+class _Finder:
+    def __init__(self, specs: Sequence[TaskSpec]) -> None:
+        self._specs = specs
+        # Neighbours in the list often ask alike, and then share the answer.
+        self._matching = functools.lru_cache(256)(self._outputs_matching)
+        self._beside = functools.lru_cache(256)(self._made_beside)
+
+    def makers_of(self, pattern: str, folder: str) -> tuple[Tie, ...]:
+        """For an input that leaves the folder. It may come back to it."""
+        ties = self._matching(pattern)
+        is_own = [self._specs[tie.producer].folder == folder and _is_a_pattern(tie.names[0]) for tie in ties]
+        return tuple(tie for tie, skip in zip(ties, is_own, strict=True) if not skip) if any(is_own) else ties
+
+    def neighbours_making(self, pattern: str, spec: TaskSpec) -> tuple[Tie, ...]:
+        """For an input in the task's own folder. Tasks that list the same pattern of outputs each have their own."""
+        ties = self._beside(spec.folder, pattern)
+        return tuple(tie for tie in ties if not (_is_a_pattern(tie.names[0]) and tie.names[0] in spec.results))
+
+    def named(self, name: str | int, index: int) -> tuple[Tie, ...]:
+        if isinstance(name, int):
+            return (Tie(name, ()),)
+        exact = self._by_name.get(name) or self._by_name.get(posixpath.normpath(name))
+        names = (each for each in self._names.beginning_with(paths.head_of(name)) if fnmatch.fnmatchcase(each, name))
+        found = exact or [position for each in names for position in self._by_name[each]]
+        if not (ties := tuple(Tie(position, ()) for position in found if position != index)):
+            hint = "" if found else suggestion(name, list(self._by_name)[:5000])
+            raise ConfigError(f"task {_name(self._specs, index)} comes after {name!r}, which names no other task{hint}")
+        return ties
+
+    def _outputs_matching(self, pattern: str) -> tuple[Tie, ...]:
+        found = self._outputs.at("*" if pattern == "." else pattern)
+        return tuple(tie for tie in found if _meet(pattern, self._specs[tie.producer].folder, tie.names[0]))
+
+    def _made_beside(self, folder: str, pattern: str) -> tuple[Tie, ...]:
+        """Where tasks work in one folder, patterns say too little of who reads whose files."""
+
+        def counts(tie: Tie) -> bool:
+            producer, (name,) = self._specs[tie.producer], tie.names
+            if name in paths.CATCH_ALLS:
+                return not _is_within(folder, producer.folder)
+            if producer.folder != folder or not _is_a_pattern(pattern):
+                return True
+            return not (_is_a_pattern(name) or pattern in paths.CATCH_ALLS or pattern in producer.forward)
+
+        return tuple(filter(counts, self._matching(paths.pattern_in(folder, pattern))))
+
+    @functools.cached_property
+    def _outputs(self) -> Writers[Tie]:
+        found, one = Writers[Tie](), functools.lru_cache(64)(lambda name: (name,))
+        for index, spec in enumerate(self._specs):
+            for name in spec.results:
+                found.add(paths.join(spec.folder, "*" if name == "." else name), Tie(index, one(name)))
+        return found
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[int]]:
+        found = defaultdict(list)
+        for index, spec in enumerate(self._specs):
+            for name in {spec.name or spec.folder, spec.folder}:
+                found[name].append(index)
+        return dict(found)
+
+    @functools.cached_property
+    def _names(self) -> Listing:
+        return Listing(self._by_name)
+
+
+def _is_a_pattern(name: str) -> bool:
+    return name == "." or paths.is_glob(name)
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return path == folder or folder in paths.above(path)
+
+
+def _meet(pattern: str, folder: str, output: str) -> bool:
+    """Whether an input takes in some of an output that `Writers` has found for it.
+
+    An output is taken for a folder only if the input has its very name, and more after that.
+    """
+    path, wanted = paths.join(folder, output), pattern.split("/")
+    if output in paths.CATCH_ALLS or paths.covers([pattern], path):
+        return True
+    if "**" in wanted or "**" in output:
+        return _is_a_pattern(output) and fnmatch.fnmatchcase(wanted[-1], posixpath.basename(output))
+    depth = path.count("/") + 1
+    if len(wanted) > depth:
+        return not paths.is_glob(wanted[depth - 1])
+    return _is_a_pattern(output)
+
+
+def _without(index: int, ties: tuple[Tie, ...]) -> tuple[Tie, ...]:
+    return tuple(tie for tie in ties if tie.producer != index) if any(tie.producer == index for tie in ties) else ties
+
+
+def _merged(groups: Iterable[tuple[Tie, ...]]) -> tuple[Tie, ...]:
+    """One for each producer."""
+    found: dict[int, Tie] = {}
+    for tie in (each for group in groups for each in group):
+        if (known := found.setdefault(tie.producer, tie)) is not tie:
+            found[tie.producer] = Tie(tie.producer, tuple(sorted({*known.names, *tie.names})))
+    return tuple(found[position] for position in sorted(found))
+
+
+def _in_order(specs: Sequence[TaskSpec], ties: dict[int, tuple[Tie, ...]]) -> Sequence[int]:
+    if all(each[-1].producer < index for index, each in ties.items()):
+        return range(len(specs))
+    try:
+        graph = {index: [tie.producer for tie in ties.get(index, ())] for index in range(len(specs))}
+        return list(graphlib.TopologicalSorter(graph).static_order())
+    except graphlib.CycleError as error:
+        circle = error.args[1][::-1]
+        lines = ["these tasks wait for each other in a circle:", *_links_of(circle[: MOST_NAMED + 1], specs, ties)]
+        if (more := len(circle) - 1 - MOST_NAMED) > 0:
+            lines.append(f"and so on, through {more:,} more")
+        raise ConfigError("\n  ".join(lines)) from None
+
+
+def _links_of(circle: list[int], specs: Sequence[TaskSpec], ties: dict[int, tuple[Tie, ...]]) -> Iterator[str]:
+    for consumer, producer in itertools.pairwise(circle):
+        names = next(tie.names for tie in ties[consumer] if tie.producer == producer)
+        how = f"reads {', '.join(names[:3])} of" if names else "comes after"
+        yield f"{_name(specs, consumer)} {how} {_name(specs, producer)}"
+
+
+def _name(specs: Sequence[TaskSpec], index: int) -> str:
+    spec = specs[index]
+    is_shared = sum(each.folder == spec.folder for each in specs) > 1
+    return spec.name or (f"{spec.folder}#{index}" if is_shared else spec.folder)
