@@ -39,6 +39,7 @@ def _script(folder, is_pipeline):
             library.load("pool.sh"),
             library.load("waiting.sh"),
             "_dp_event() { taken=$((taken + 1)); }",
+            "_dp_note() { :; }",
             # Time passes only while it lingers, and at once.
             "_dp_read_clock() { _dp_ms=$clock; }",
             "_dp_ring_after() { :; }",
