@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks import cluster, growth, pipelines, pools
+from benchmarks import cluster, growth, pipelines, pools, sweeps
 from benchmarks.measuring import DISPATCHER, Workload, figure, side_by_side
 from tests.backends import aws
 from tests.support import s3, services
@@ -153,6 +153,7 @@ def main():
             *growth.WORKLOADS,
             *pools.WORKLOADS,
             *pipelines.WORKLOADS,
+            *sweeps.WORKLOADS,
         )
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -79,6 +79,13 @@ class JobRecord:
                 found.append((record._state.created, record))
         return [record for _, record in sorted(found, key=lambda pair: pair[0])]
 
+    @staticmethod
+    def why(file: File) -> dict[str, Any]:
+        """What made a file, and whether it is still current, as `dispatcher why --json` prints it."""
+        from dispatcher.engine.commands import why
+
+        return why.explain(Path(file).expanduser())
+
     @property
     def work_dir(self) -> Path:
         return self._record.work_dir
@@ -173,11 +180,11 @@ class JobRecord:
                     rows[-1]["params"] = result.params
         return rows
 
-    def report(self, file: File) -> None:
-        """Write one self-contained HTML file."""
+    def report(self, file: File, *, metrics: Sequence[str] = (), metrics_file: File | None = None) -> None:
+        """Write one self-contained HTML file. Its table has these `metrics`, or else those that it finds."""
         from dispatcher.views import report
 
-        report.write([self._state], self.work_dir, Path(file))
+        report.write([self._copy()], Path(file), [metrics] if isinstance(metrics, str) else metrics, metrics_file)
 
     def resume(
         self,
@@ -187,14 +194,21 @@ class JobRecord:
         check_interval: float | None = None,
         on_change: str | None = None,
         on_task_done: Callable[[TaskResult], object] | None = None,
+        skip_failed: bool = False,
     ) -> None:
         """Carry on from the record alone, with the settings of its last run unless they are given."""
         state = self._state
+        if left_out := results.left_out(state):
+            log.warn(
+                f"its last run left out {log.count(left_out, 'task')} with `only`; run the submission itself for those"
+            )
         is_all_home = all(task.phase is Phase.COLLECTED and not task.is_asked_again for task in state.listed)
         if state.ending is Ending.COMPLETE and is_all_home:
             if on_task_done and state.unannounced:
                 control.announce(self._copy(), self.machine, on_task_done)
-            log.info(f"nothing to resume: all {log.count(len(state.listed), 'result')} came home")
+            log.info(
+                f"nothing to resume: all {log.count(len(state.listed), 'result')} came home. After an edit, use `run`"
+            )
             return
         request = Request.from_record(
             self._record,
@@ -204,6 +218,7 @@ class JobRecord:
             check_interval=check_interval,
             on_change=on_change,
             on_task_done=on_task_done,
+            skip_failed=skip_failed,
         )
         with (
             notify.of_errors(self.work_dir, request.name),

@@ -134,6 +134,8 @@ class TaskSpec(NamedTuple):
     checkpoints: tuple[str, ...] = ()
     params: str = ""  # As JSON.
     flow: Flow = NO_FLOW
+    forwards_named: bool = False  # With copies, the files that its command names are inputs too.
+    once: bool = False  # It stays finished, although it may declare no outputs.
 
     @property
     def reads(self) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from dispatcher.config import reading, schema
 from dispatcher.config.defaults import OURS
 from dispatcher.config.loadable import File
+from dispatcher.engine import selecting
 from dispatcher.engine.commands import run, signals
 from dispatcher.engine.intake import checked_tasks, validate_on_machine
 from dispatcher.engine.request import Options, Request, resources_for, work_dir_of
@@ -124,6 +125,8 @@ class Submission:
         on_task_done: Callable[[TaskResult], object] | None = None,
         stale_outputs: str | None = None,
         once: bool = False,
+        only: Iterable[File] | File | None = None,
+        skip_failed: bool = False,
     ) -> dict[str, Any]:
         """Run what is not finished, bring the results home, and return `serialize()`.
 
@@ -139,11 +142,13 @@ class Submission:
             on_change=on_change,
             on_task_done=on_task_done,
             stale_outputs=stale_outputs or self.stale_outputs or self._defaults.stale_outputs,
+            only=only,
+            skip_failed=skip_failed,
         )
         if once and not options.rerun and self._has_completed():
             return self.serialize()
         with in_bulk():
-            request = self._request(options)
+            request, count = selecting.narrowed(self._request(options)), len(self.belonging_tasks)
         with (
             self._running(),
             notify.of_errors(request.work_dir, request.name),
@@ -155,7 +160,7 @@ class Submission:
                 conclusion = run.carry_out(driver)
             finally:
                 self._reflect(driver.state)
-        if (added := len(self.belonging_tasks) - driver.session.admitted) > 0:
+        if (added := len(self.belonging_tasks) - count) > 0:
             raise ConfigError(f"{log.count(added, 'task')} joined the submission while it ran: run it again for those")
         table = _table_of(driver.state)
         driver.session.record.forget()  # Its memory is then free for what `serialize` builds.
@@ -170,11 +175,19 @@ class Submission:
         kwargs.setdefault("clean", False)
         return await in_thread.call(lambda: self.run_submission(**kwargs))
 
-    def plan(self, *, rerun: bool | None = None, on_change: str | None = None) -> Plan:
+    def plan(
+        self,
+        *,
+        rerun: bool | None = None,
+        on_change: str | None = None,
+        only: Iterable[File] | File | None = None,
+        skip_failed: bool = False,
+    ) -> Plan:
         """What a run would do now, and why. Changes nothing."""
         from dispatcher.engine.commands import preview
 
-        return preview.plan(self._request(Options.checked(rerun=rerun, on_change=on_change)))
+        options = Options.checked(rerun=rerun, on_change=on_change, only=only, skip_failed=skip_failed)
+        return preview.plan(selecting.narrowed(self._request(options)))
 
     @staticmethod
     def starter(batch_type: str = "Shell") -> dict[str, Any]:
@@ -346,7 +359,9 @@ class Submission:
         """Show the record's state in `task_state` and `belonging_jobs`."""
         running = results.running_tasks(state)
         groups: dict[JobState | None, tuple[list[Task], list[TaskState]]] = defaultdict(lambda: ([], []))
-        for task, recorded in zip(self.belonging_tasks, state.listed, strict=False):
+        indices = state.selection.indices if state.selection else range(len(self.belonging_tasks))
+        listed = (self.belonging_tasks[index] for index in indices if index < len(self.belonging_tasks))
+        for task, recorded in zip(listed, state.listed, strict=False):
             task.task_state = _job_status_of(state.job_of(recorded), recorded, running)
             tasks, states = groups[state.job_of(recorded)]
             tasks.append(task)

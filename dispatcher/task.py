@@ -15,10 +15,9 @@ from typing import Any
 
 from dargs import Argument
 
-from dispatcher.config import profiles, schema, units
+from dispatcher.config import profiles, schema, sweeps, units
 from dispatcher.config.checking import Checker, plain, with_quoted_paths
 from dispatcher.config.loadable import File, Loadable
-from dispatcher.config.templates import fill_all
 from dispatcher.errors import ConfigError
 from dispatcher.helpers import paths
 from dispatcher.model import NO_FLOW, NO_NEEDS, Flow, JobStatus, Needs, TaskSpec
@@ -26,6 +25,7 @@ from dispatcher.model import NO_FLOW, NO_NEEDS, Flow, JobStatus, Needs, TaskSpec
 _fields = functools.cache(schema.task_fields)
 _needs_fields = functools.cache(schema.needs_fields)
 _LEAVES_ITS_FOLDER = re.compile(r"(\.[/\\]+)*\.\.([/\\]|$)")
+_SWITCHES = ("allow_missing", "forward_named", "once")
 _new_spec = functools.partial(tuple.__new__, TaskSpec)  # Twice as quick as its own constructor.
 
 
@@ -58,6 +58,8 @@ class Task(Loadable):
     remote_outputs = _ListOnDemand()
     after: Sequence[Task | File] = ()
     allow_missing = False
+    forward_named = False
+    once = False
     _remote_inputs: list[File] | None = None
     _remote_outputs: list[File] | None = None
     _optional_files: list[File] | None = None
@@ -85,6 +87,8 @@ class Task(Loadable):
         allow_missing: bool = False,
         remote_inputs: Iterable[File] | None = None,
         remote_outputs: Iterable[File] | None = None,
+        forward_named: bool = False,
+        once: bool = False,
     ) -> None:
         self.command = command
         self.task_work_path = task_work_path
@@ -106,6 +110,10 @@ class Task(Loadable):
             self.remote_inputs = remote_inputs
         if remote_outputs:
             self.remote_outputs = remote_outputs
+        if forward_named:
+            self.forward_named = forward_named
+        if once:
+            self.once = once
         if params:
             self.params = params
         if not (expected_time is None and cpus is None and gpus is None and resources is None):
@@ -113,16 +121,37 @@ class Task(Loadable):
 
     @classmethod
     def map(
-        cls, template: Task | str | Sequence[str], inputs: Iterable[File | Mapping[str, Any]], **fields: Any
+        cls,
+        template: Task | str | Sequence[str],
+        inputs: Iterable[File | Mapping[str, Any]] | File | Mapping[str, Any],
+        **fields: Any,
     ) -> list[Task]:
         """One task for each folder or parameter set, with `{placeholders}` filled in.
 
-        `template` is a task, or a command with the other arguments of `Task` as keywords.
+        `template` is a task, or a command with the other arguments of `Task` as keywords. `inputs` may also be the
+        path of a table, or a mapping of lists, which stands for their product.
         """
         given: dict[str, Any] = {"command": template}
         if isinstance(template, Task):
             given = {**template.serialize(), "after": _earlier_tasks(template.after)}
-        return [cls(**each) for each in fill_all({**given, **fields}, inputs)]
+        given.update(fields)
+        is_a_path = isinstance(inputs, (str, os.PathLike))
+        if sweeps.is_a_grid(inputs) or (is_a_path and not os.path.isdir(str(inputs))):
+            return cls._for_each(given, inputs)
+        if isinstance(inputs, (str, os.PathLike, Mapping)):
+            raise ConfigError("Task.map needs a table, or a list of folders or of parameter sets, not a single one")
+        return [cls(**each) for each in sweeps.by_position(given, inputs)]
+
+    @classmethod
+    def _for_each(cls, template: Mapping[str, Any], given: object) -> list[Task]:
+        points = sweeps.points_of(given, template)
+        tasks = [cls(**each) for each in sweeps.by_value(template, points)]
+        for task, point in zip(tasks, points, strict=True):
+            try:
+                spec_of(task)
+            except ConfigError as error:
+                raise ConfigError(f"{point.place}: {error}") from None
+        return tasks
 
     @classmethod
     def load_from_dict(cls, task_dict: Mapping[str, Any], allow_ref: bool = False) -> Task:
@@ -160,8 +189,9 @@ class Task(Loadable):
             data["checkpoint_files"] = _as_text(self.checkpoint_files)
         if self.after:
             data["after"] = [_name_of(each) for each in _earlier_tasks(self.after)]
-        if self.allow_missing:
-            data["allow_missing"] = True
+        for switch in _SWITCHES:
+            if getattr(self, switch):
+                data[switch] = True
         if self._remote_inputs:
             data["remote_inputs"] = _as_text(self.remote_inputs)
         if self._remote_outputs:
@@ -279,7 +309,8 @@ def spec_of(task: Task, position_of: Callable[[Task], int] = lambda task: 0) -> 
     optional = patterns_of(task.optional_files, "optional_files") if task._optional_files else ()
     checkpoints = patterns_of(task.checkpoint_files, "checkpoint_files") if task._checkpoint_files else ()
     params = _params_of(task) if task.params else ""
-    spec: TaskSpec = _new_spec((folder, *shared, name, (), needs, optional, checkpoints, params, NO_FLOW))
+    switches = bool(task.forward_named), bool(task.once)
+    spec: TaskSpec = _new_spec((folder, *shared, name, (), needs, optional, checkpoints, params, NO_FLOW, *switches))
     has_flow = outer or task.after or task.allow_missing or task._remote_inputs or task._remote_outputs
     return _with_flow(spec, task, outer, position_of) if has_flow else spec
 

@@ -33,7 +33,7 @@ def test_a_how_to_prints_what_it_shows(page, tmp_path):
     text, reader = page.read_text(), Reader(tmp_path / "reader")
     reader.folder.mkdir()
     assert "```console" in text
-    if "batch_type: Slurm" in text:
+    if "batch_type: Slurm" in text or "slurm://" in text:
         services.cluster()
     if "my-cluster" in text:
         reader.programs = ssh_that_knows_my_cluster(tmp_path / "programs")

@@ -10,14 +10,13 @@ from typing import Any
 import click
 
 from dispatcher import Submission, __version__
-from dispatcher.cli import loading, looking, output, steering
+from dispatcher.cli import describing, loading, looking, output, steering
 from dispatcher.cli.errors import FAILED, Guarded
 from dispatcher.cli.options import (
     FILE,
     driving_options,
     json_option,
     ref_option,
-    submission_options,
 )
 from dispatcher.errors import ConfigError, DispatcherError
 from dispatcher.helpers import paths
@@ -39,7 +38,7 @@ for each in (*looking.COMMANDS, *steering.COMMANDS):
 
 
 @cli.command()
-@submission_options
+@describing.options
 @driving_options
 @click.option(
     "--stale-outputs",
@@ -49,21 +48,22 @@ for each in (*looking.COMMANDS, *steering.COMMANDS):
 @click.option("--once", is_flag=True, default=None, help="Do nothing if the run of this name has ever completed.")
 @click.option("--dry-run", is_flag=True, help="Send the inputs and submit nothing.")
 @click.option("--continue-on-failure/--stop-on-failure", default=None, help="Whether one failed task stops the run.")
-def run(file: str, machine: str | None, resources: str | None, allow_ref: bool, **options: Any) -> None:
-    """Run a submission file, or carry on with it."""
-    submission = loading.submission(file, machine, resources, allow_ref, Submission)
-    submission.run_submission(**{key: value for key, value in options.items() if value is not None})
+def run(**options: Any) -> None:
+    """Run a submission file, a list of commands or a command in many folders, or carry on with it."""
+    if submission := describing.submission(options):
+        submission.run_submission(**{key: value for key, value in options.items() if value is not None})
 
 
 @cli.command()
-@submission_options
+@describing.options
 @click.option("--script", is_flag=True, help="Print the first job's script.")
 @click.option("--all", "everything", is_flag=True, help="List every task, not only the first of each kind.")
 @json_option
-def plan(file: str, machine: str | None, resources: str | None, allow_ref: bool, **options: Any) -> None:
+def plan(**options: Any) -> None:
     """Say what would run, be kept or be adopted, and why. Changes nothing."""
-    submission = loading.submission(file, machine, resources, allow_ref, Submission)
-    found = submission.plan(rerun=options["rerun"], on_change=options["on_change"])
+    if (submission := describing.submission(options)) is None:
+        return
+    found = submission.plan(**{key: options[key] for key in ("rerun", "on_change", "only", "skip_failed")})
     if options["script"]:
         if found.script is None:
             raise DispatcherError("nothing would be submitted, so there is no script; add --rerun to see one")

@@ -57,6 +57,9 @@ def _refuse_repeats(command: click.Command, context: click.Context, words: list[
     """Of an option that is given twice, click would take the last without a word."""
     _, _, given = command.make_parser(context).parse_args(list(words))
     for option, times in Counter(given).items():
-        if times > 1 and isinstance(option, click.Option) and (option.secondary_opts or not option.is_flag):
+        is_single = (
+            isinstance(option, click.Option) and not option.multiple and (option.secondary_opts or not option.is_flag)
+        )
+        if times > 1 and is_single:
             names = " or ".join([option.opts[-1], *option.secondary_opts])
             raise click.UsageError(f"{names} may be given only once", context)

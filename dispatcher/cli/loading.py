@@ -14,7 +14,7 @@ from dispatcher import JobRecord, Machine, Resources, Submission
 from dispatcher.config import reading
 from dispatcher.engine.resume.identity import describe
 from dispatcher.errors import ConfigError
-from dispatcher.loading import starters, submission_file
+from dispatcher.loading import addresses, starters, submission_file
 from dispatcher.record.naming import Names, UnknownNameError
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.values import Ending
@@ -25,8 +25,8 @@ S = TypeVar("S", bound=Submission)
 def submission(file: str, machine: str | None, resources: str | None, allow_ref: bool, kind: type[S]) -> S:
     given: dict[str, Any] = {
         "defaults": kind._defaults,
-        "machine": _part(Machine, machine, allow_ref) if machine else None,
-        "resources": _part(Resources, resources, allow_ref) if resources else None,
+        "machine": part(Machine, machine, allow_ref) if machine else None,
+        "resources": part(Resources, resources, allow_ref) if resources else None,
     }
     if file.endswith(".py"):
         from dispatcher.loading import script_file
@@ -47,16 +47,17 @@ def _require_filled(machine: Machine, resources: Resources | None) -> None:
 def machine_and_resources(
     machine: str, resources: str | None, allow_ref: bool = False
 ) -> tuple[Machine, Resources | None]:
-    if resources is None and isinstance(data := reading.read(machine), dict) and "resources" in data:
+    data = addresses.machine_of(machine) or reading.read(machine)
+    if resources is None and isinstance(data, dict) and "resources" in data:
         resources = machine
-    loaded = _part(Machine, machine, allow_ref), _part(Resources, resources, allow_ref) if resources else None
+    loaded = part(Machine, machine, allow_ref), part(Resources, resources, allow_ref) if resources else None
     _require_filled(*loaded)
     return loaded
 
 
-def _part(kind: type[Machine] | type[Resources], file: str, allow_ref: bool = False) -> Any:
+def part(kind: type[Machine] | type[Resources], file: str, allow_ref: bool = False) -> Any:
     """From a file of its own, or from one that holds it under its name."""
-    data, key = reading.read(file), kind.__name__.lower()
+    data, key = (kind is Machine and addresses.machine_of(file)) or reading.read(file), kind.__name__.lower()
     if isinstance(data, dict) and isinstance(data.get(key), dict) and "group_size" not in data:
         return kind._load(data[key], allow_ref, file, key)
     if kind is Machine and isinstance(data, dict) and "task_list" in data:
@@ -67,7 +68,7 @@ def _part(kind: type[Machine] | type[Resources], file: str, allow_ref: bool = Fa
 def records(
     folder: str, machine: str | None, run_name: str | None, connects: bool = True, recursive: bool = False
 ) -> list[JobRecord]:
-    found = JobRecord.find(folder, _part(Machine, machine) if machine else None, name=run_name, recursive=recursive)
+    found = JobRecord.find(folder, part(Machine, machine) if machine else None, name=run_name, recursive=recursive)
     if connects and not machine and sys.stdin is not None and sys.stdin.isatty():
         for record in found:
             _ask_for_secrets(record)

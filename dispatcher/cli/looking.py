@@ -96,6 +96,19 @@ def where(folder: str, task: str, machine: str | None, run_name: str | None, as_
 
 
 @click.command()
+@click.argument("file", type=click.Path())
+@click.option("--all", "everything", is_flag=True, help="Every input, and every task upstream.")
+@json_option
+def why(file: str, everything: bool, as_json: bool) -> None:
+    """Say what made a file, from which inputs, and whether it is still current."""
+    found = JobRecord.why(file)
+    if as_json:
+        output.as_json(found)
+    else:
+        output.why(found, everything)
+
+
+@click.command()
 @work_dir_argument()
 @name_option
 @recursive_option
@@ -145,13 +158,16 @@ def metrics(
 @work_dir_argument()
 @click.option("-o", "--output", "file", type=FILE, default="report.html", show_default=True)
 @name_option
-def report(folder: str, file: str, run_name: str | None) -> None:
-    """Write one self-contained HTML file on where the time went."""
+@click.option(
+    "--metric", "metrics", metavar="NAME", multiple=True, help="As for `metrics`; by default those in the logs."
+)
+@click.option("--file", "metrics_file", help="Read the metrics in this file of each task.")
+def report(folder: str, file: str, run_name: str | None, metrics: tuple[str, ...], metrics_file: str | None) -> None:
+    """Write one self-contained HTML file: an overview of the work dir, and where the time went."""
     from dispatcher.views.report import write
 
-    records = JobRecord.find(folder, name=run_name)
-    write([record._state for record in records], records[0].work_dir, Path(file))
+    write([record._copy() for record in JobRecord.find(folder, name=run_name)], Path(file), metrics, metrics_file)
     output.say(f"wrote {file}")
 
 
-COMMANDS = (status, logs, where, usage, metrics, report)
+COMMANDS = (status, logs, where, why, usage, metrics, report)

@@ -10,7 +10,7 @@ import click
 Command = Callable[..., None]
 FILE = click.Path(dir_okay=False)
 
-machine_option = click.option("--machine", type=FILE, help="A machine file, instead of the recorded one.")
+machine_option = click.option("--machine", metavar="MACHINE", help="A machine file, instead of the recorded one.")
 name_option = click.option("--name", "run_name", metavar="NAME", help="Only the run of this name.")
 recursive_option = click.option(
     "-r", "--recursive", is_flag=True, help="Every work dir below DIR, a line for each run."
@@ -23,20 +23,13 @@ change_option = click.option(
     type=click.Choice(["keep", "rerun"]),
     help="What to do with finished or running work when a command, the outputs or the environment changed.",
 )
+skip_option = click.option("--skip-failed", is_flag=True, help="Leave alone the failed tasks that have not changed.")
 
 
 def stacked(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
     return lambda command: functools.reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
 
 
-submission_options = stacked(
-    click.argument("file", type=FILE),
-    click.option("--machine", type=FILE, help="A machine file, instead of the submission's own."),
-    click.option("--resources", type=FILE, help="A resources file, instead of the submission's own."),
-    ref_option,
-    click.option("--rerun", is_flag=True, default=None, help="Run finished tasks again too."),
-    change_option,
-)
 driving_options = stacked(
     click.option("--exit-on-submit", is_flag=True, help="Return once the jobs are submitted."),
     click.option("--clean/--no-clean", default=None, help="Remove the remote files after success (the default)."),

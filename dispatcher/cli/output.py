@@ -124,6 +124,8 @@ def status(runs: list[dict[str, Any]], details: bool, asked: bool) -> None:
         say(f"  machine  {', '.join(filter(None, [run['machine'], run['remote']]))}")
         say(f"  began    {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(run['created']))}")
         say(f"  tasks    {wording.counts(run['counts'])}")
+        if run["left_out"]:
+            say(f"           {run['left_out']:,} more were left out by --only")
         if run["unlisted_results"] and len(run.get("tasks", ())) <= sum(run["counts"].values()):
             say(f"           {unlisted_note(run['unlisted_results'])}")
         if not run["driver"] and not asked and run["counts"]["waiting"] + run["counts"]["running"]:
@@ -144,11 +146,12 @@ def status(runs: list[dict[str, Any]], details: bool, asked: bool) -> None:
             table(["job", "state", "tasks", "host", "reason"], rows, "  ")
             if rest := len(run["jobs"]) - len(jobs):
                 say(f"  and {rest:,} more; --tasks lists them")
-        for group in run["failures"][: None if details else FEW]:
-            cause = results.with_file_quoted(group["cause"])
-            say(f"\n  {len(group['tasks']):,} x {cause}: {log.some(group['tasks'])}", "red")
-            for line in wording.last_lines(group["example"]):
-                say(f"      {wording.shortened(line)}")
+        for key, note, colour in (("failures", "", "red"), ("failed_attempts", ", to be tried again", "yellow")):
+            for group in run[key][: None if details else FEW]:
+                cause = results.with_file_quoted(group["cause"])
+                say(f"\n  {len(group['tasks']):,} x {cause}{note}: {log.some(group['tasks'])}", colour)
+                for line in wording.last_lines(group["example"]):
+                    say(f"      {wording.shortened(line)}")
         for name, behind in list(run["blocked"].items())[: None if details else FEW]:
             say(f"\n  {len(behind):,} blocked by {name}: {log.some(behind)}", "yellow")
         if details:
@@ -180,6 +183,45 @@ def where(found: dict[str, Any]) -> None:
     for key, value in found.items():
         for each in value if isinstance(value, list) else [value]:
             say(f"{key.replace('_', ' '):8}{_cell(each) or '-'}")
+
+
+def why(found: dict[str, Any], everything: bool) -> None:
+    verdict = "is current" if found["current"] else f"is not current: {'; '.join(found['reasons'])}"
+    say(f"{_cell(found['file'])} {verdict}", "green" if found["current"] else "yellow")
+    if found["note"]:
+        say(found["note"])
+    _origin("made by", found["task"], everything)
+    for task in found["upstream"][: None if everything else FEW]:
+        _origin("upstream", task, everything)
+    if not everything and (rest := len(found["upstream"]) - FEW) > 0:
+        say(f"\nand {rest:,} more upstream; --all lists them")
+
+
+def _origin(title: str, task: dict[str, Any], everything: bool) -> None:
+    say(f"\n{title} {_cell(task['name'])}" + "".join(f"\n  outdated     {each}" for each in task["reasons"]))
+    inputs = [
+        "  ".join(filter(None, [each["path"], each["hash"], each["from"] and f"from {each['from']}", each["note"]]))
+        for each in task["inputs"]
+    ]
+    if not everything and len(inputs) > 2 * FEW:
+        inputs[2 * FEW :] = [f"and {len(inputs) - 2 * FEW:,} more"]
+    times = (time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(task[key])) for key in ("began", "ended") if task[key])
+    rows = {
+        "command": [task["command"]] if isinstance(task["command"], str) else task["command"],
+        "folder": [task["folder"]],
+        "parameters": [" ".join(f"{key}={value}" for key, value in task["params"].items())],
+        "inputs": inputs,
+        "environment": [
+            f"{key}: {' '.join(each) if isinstance(each, list) else each}"
+            for key, each in task["environment"].items()
+            if each
+        ],
+        "ran": [", ".join(filter(None, [wording.place(task["job_id"], task["host"]), " to ".join(times)]))],
+        "logs": [paths.shown(Path(each)) for each in task["logs"]],
+    }
+    for label, lines in rows.items():
+        for number, line in enumerate(filter(None, lines)):
+            say(f"  {'' if number else label:13}{_cell(line)}")
 
 
 def usage(runs: list[dict[str, Any]]) -> None:

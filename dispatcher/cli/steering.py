@@ -13,6 +13,7 @@ from dispatcher.cli.options import (
     driving_options,
     machine_option,
     name_option,
+    skip_option,
     work_dir_argument,
 )
 from dispatcher.errors import DispatcherError
@@ -25,6 +26,7 @@ from dispatcher.helpers import log
 @name_option
 @driving_options
 @change_option
+@skip_option
 def resume(folder: str, machine: str | None, run_name: str | None, **options: Any) -> None:
     """Carry on from the record alone, without the script that made it."""
     errors = []

@@ -298,7 +298,8 @@ def _describe(dtype: Any) -> str:
 
 def _kind(value: object) -> str:
     if isinstance(value, Mapping):
-        return "a mapping"
+        is_a_placeholder = list(value.values()) == [None]  # As YAML reads `{name}`.
+        return "a mapping" + (f'; put a placeholder in quotes: "{{{next(iter(value))}}}"' if is_a_placeholder else "")
     if isinstance(value, (list, tuple)):
         odd = [each for each in value if not isinstance(each, str)]
         return f"a list that holds {_kind(odd[0])}" if odd else "a list"

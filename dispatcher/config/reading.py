@@ -70,6 +70,10 @@ def read_text(source: str) -> str:
         raise MissingFileError(f"{source} does not exist") from None
     except OSError as error:
         raise ConfigError(f"{source} cannot be read: {error.strerror}") from None
+    return decoded(raw, source, too_large)
+
+
+def decoded(raw: bytes, source: str, too_large: bool = False) -> str:
     if too_large or len(raw) > MAX_BYTES:
         raise ConfigError(f"{source} is larger than the limit of {MAX_BYTES >> 20} MiB")
     encoding = json.detect_encoding(raw)  # Byte-order marks, and UTF-16 or -32 without one.

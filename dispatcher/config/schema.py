@@ -64,10 +64,16 @@ def task_fields() -> list[Argument]:
         Option("allow_missing", bool, False, "Run on what there is, if some of the tasks before it fail."),
         Option("remote_inputs", list[str], [], "Absolute paths of inputs that live on the machine."),
         Option("remote_outputs", list[str], [], "Outputs that stay on the machine; may be patterns."),
+        Option("forward_named", bool, False, "Also send the files in its folder that the command names."),
+        Option("once", bool, False, "Stay finished after a completed run, although it declares no outputs."),
         Option("params", dict, {}, "The values that it was made from, for tables. `Task.map` fills them in."),
         *needs_fields(),
         Option("resources", dict, None, "Keys of `resources` that differ for this task."),
     ]
+
+
+def for_each_field() -> Argument:
+    return Option("for_each", [str, list, dict], None, "A table's path, a list of rows, or a mapping of lists.")
 
 
 def needs_fields() -> list[Argument]:

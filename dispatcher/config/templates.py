@@ -3,110 +3,173 @@
 from __future__ import annotations
 
 import difflib
+import functools
+import glob
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from typing import Any, NamedTuple
 
+from dispatcher.config.checking import suggestion
 from dispatcher.config.profiles import SHELL_KEYS
 from dispatcher.errors import ConfigError
 
-_FIELD = r"(?<!\$)\{(?P<key>[A-Za-z_]\w*)(?::(?P<spec>[^{}\s]*))?\}"
-_IN_TEXT = re.compile(_FIELD)
+_FIELD = r"(?<!\$)\{(?P<key>[^\W\d]\w*)(?::(?P<spec>[^{}\s]*))?\}"
+IN_TEXT = re.compile(_FIELD)
 _IN_SHELL = re.compile(
     _FIELD + r"""|(?P<heredoc>(?<!<)<<(?!<)-?\s*['"\\]?(?P<end>[A-Za-z_]\w*))|\$\(|\\[^{]|(?<!\S)\#|['"()`\n]"""
 )
-_NUMBERS = ("expected_time", "cpus", "gpus")
+_AWK_STATEMENTS = ("print", "next", "nextfile", "getline", "exit", "break", "continue")
+_HAS_BRACES = re.compile(r"\b([gmn]?awk|sed|jq|perl|ruby|python[\d.]*|Rscript|julia|node|tclsh)\b")
+_FOR_A_NUMBER = re.compile(r"[-+ ]?0\d.*|.*[dfFeEgG%]")
+NUMBERS = ("expected_time", "cpus", "gpus")
+_PATTERNS = ("forward_files", "backward_files", "optional_files", "checkpoint_files", "remote_outputs", "after")
+_PATHS = (*_PATTERNS, "task_work_path", "remote_inputs", "outlog", "errlog")
 
 
-def fill_all(template: Mapping[str, Any], inputs: Iterable[Any]) -> Iterator[dict[str, Any]]:
-    """The arguments of one task for each input."""
-    if isinstance(inputs, (str, os.PathLike, Mapping)):
-        raise ConfigError("Task.map needs a list of folders or of parameter sets, not a single one")
-    for index, item in enumerate(inputs):
-        values: dict[str, Any] = {"index": index}
-        if isinstance(item, Mapping):
-            values.update(item)
-            fields = {"task_work_path": "task.{index:06}", **template}
-        elif isinstance(item, (str, os.PathLike)):
-            folder = os.fspath(item)
-            values.update(folder=folder, name=os.path.basename(os.path.normpath(folder)))
-            fields = dict(template)
-            if not _IN_TEXT.search(os.fspath(fields.get("task_work_path", ""))):
-                fields["task_work_path"] = "{folder}"
-        else:
-            raise ConfigError(f"Task.map: input {index} is {item!r}, neither a folder nor a mapping")
-        params = {**(fields.pop("params", None) or {}), **(item if isinstance(item, Mapping) else {"folder": folder})}
-        yield {"params": params, **{key: _fill_field(key, value, values) for key, value in fields.items()}}
+class _Claim(Enum):
+    """How sure it is that some braces are a placeholder, and not a program's own."""
+
+    SURE = "it stands in a path or a name"
+    PLAIN = "the shell has no use for it there"
+    DOUBTFUL = "a program may"
 
 
-def _fill_field(key: str, template: Any, values: Mapping[str, Any]) -> Any:
-    if key == "resources" and isinstance(template, Mapping):
-        return _fill_resources(template, values)
-    field = _IN_TEXT.fullmatch(template) if key in _NUMBERS and isinstance(template, str) else None
-    if field and field["key"] in values and not field["spec"]:
-        return values[field["key"]]  # As it is: it may be a number, or None.
-    return _fill(template, values, key == "command")
+class _Slot(NamedTuple):
+    text: str
+    key: str
+    spec: str
+    claim: _Claim
+    quote: str | None = ""  # In shell text, the one that it stands in. None where quotes mean nothing.
 
 
-def _fill_resources(template: Any, values: Mapping[str, Any], shell: bool = False) -> Any:
-    """Braces that name no value stay: a set-up or a directive may have its own."""
-    if isinstance(template, Mapping):
-        return {key: _fill_resources(each, values, key in SHELL_KEYS) for key, each in template.items()}
-    if isinstance(template, (list, tuple)):
-        return [_fill_resources(each, values, shell) for each in template]
-    if not isinstance(template, str):
-        return template
-    if shell:
-        return _fill_command(template, values)
-    return _IN_TEXT.sub(lambda field: _value(field, values) if field["key"] in values else field[0], template)
+def placeholders(template: Mapping[str, Any]) -> dict[str, bool]:
+    """In order, each with whether it must have a value."""
+    found: dict[str, bool] = {}
+    for slot in (each for key, value in template.items() for each in _slots_in(key, value)):
+        found[slot.key] = found.get(slot.key, False) or slot.claim is not _Claim.DOUBTFUL
+    return found
 
 
-def _fill(template: Any, values: Mapping[str, Any], shell: bool) -> Any:
-    if isinstance(template, (list, tuple)):
-        return [_fill(each, values, shell) for each in template]
-    if not isinstance(template, (str, os.PathLike)):
-        return template
-    if shell:
-        return _fill_command(os.fspath(template), values)
-    return _IN_TEXT.sub(lambda field: _value(field, values), os.fspath(template))
+def _slots_in(key: str, template: Any, in_resources: bool = False) -> Iterator[_Slot]:
+    if isinstance(template, Mapping) and (in_resources or key == "resources"):
+        for name, each in template.items():
+            yield from _slots_in(name, each, in_resources=True)
+    elif isinstance(template, (list, tuple)):
+        for each in template:
+            yield from _slots_in(key, each, in_resources)
+    elif isinstance(template, (str, os.PathLike)):
+        yield from (each for each in _parts(key, os.fspath(template), in_resources) if isinstance(each, _Slot))
 
 
-def _value(field: re.Match[str], values: Mapping[str, Any]) -> str:
-    if field["key"] not in values:
-        raise ConfigError(f"Task.map: {field[0]} has no value; there are {', '.join(map(str, values))}")
-    value = values[field["key"]]
-    try:
-        return format(os.fspath(value) if isinstance(value, os.PathLike) else value, field["spec"] or "")
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"Task.map: {field[0]} cannot show {value!r}: {error}") from None
+def fill(template: Mapping[str, Any], values: Mapping[str, Any], strict: bool = False) -> dict[str, Any]:
+    """If it is `strict`, no value acts as a pattern, and more braces that name no value are taken for slips."""
+    filler = _Filler(values, strict)
+    return {key: filler.field(key, each) for key, each in template.items()}
 
 
-def _fill_command(command: str, values: Mapping[str, Any]) -> str:
-    """Quote each value for the place where it stands: bare, or inside the template's own quotes."""
+class _Filler(NamedTuple):
+    values: Mapping[str, Any]
+    strict: bool
+
+    def field(self, key: str, template: Any, in_resources: bool = False) -> Any:
+        if isinstance(template, Mapping) and (in_resources or key == "resources"):
+            return {name: self.field(name, each, in_resources=True) for name, each in template.items()}
+        if isinstance(template, (list, tuple)):
+            return [self.field(key, each, in_resources) for each in template]
+        if not isinstance(template, str if in_resources else (str, os.PathLike)):
+            return template
+        whole = IN_TEXT.fullmatch(str(template)) if key in NUMBERS else None
+        if whole and whole["key"] in self.values and not whole["spec"]:
+            value = self.values[whole["key"]]
+            return None if isinstance(value, str) and not value else value  # As it is: it may be a number.
+        parts = _parts(key, os.fspath(template), in_resources)
+        return "".join(each if isinstance(each, str) else self._text(each, key, in_resources) for each in parts)
+
+    def _text(self, slot: _Slot, key: str, in_resources: bool) -> str:
+        is_shell = _is_shell(key, in_resources)
+        if slot.key not in self.values:
+            names = tuple(map(str, self.values))
+            is_a_slip = (self.strict and slot.claim is _Claim.PLAIN) or (is_shell and _is_near(slot.key, names))
+            if slot.claim is _Claim.SURE or is_a_slip:
+                raise ConfigError(
+                    f"{slot.text} has no value{suggestion(slot.key, names)}; there are {', '.join(names)}"
+                )
+            return slot.text
+        value = self._formatted(slot)
+        if is_shell:
+            return _quoted(value, slot)
+        if self.strict and key in _PATHS and not in_resources:
+            if not value:
+                raise ConfigError(f"{slot.text} is empty, and is a part of {key}")
+            return glob.escape(value) if key in _PATTERNS else value
+        return value
+
+    def _formatted(self, slot: _Slot) -> str:
+        value = self.values[slot.key]
+        try:
+            if isinstance(value, str) and _FOR_A_NUMBER.fullmatch(slot.spec):
+                return format(int(value) if value.lstrip("-+").isdecimal() else float(value), slot.spec)
+            return format(os.fspath(value) if isinstance(value, os.PathLike) else value, slot.spec)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"{slot.text} cannot show {value!r}: {error}") from None
+
+
+def _quoted(value: str, slot: _Slot) -> str:
+    """For the place where it stands: bare, or inside the template's own quotes."""
+    if shlex.quote(value) == value:
+        return value
+    if slot.quote is None:
+        raise ConfigError(
+            f"{slot.text} is {value!r}, which cannot be quoted in a here-document, a comment or "
+            f"backquotes; set a variable first, as in `value={slot.text}`, and use that"
+        )
+    return f"{slot.quote}{shlex.quote(value)}{slot.quote}"
+
+
+@functools.lru_cache(64)
+def _is_near(key: str, names: tuple[str, ...]) -> bool:
+    return bool(difflib.get_close_matches(key, names, cutoff=0.8))
+
+
+def _is_shell(key: str, in_resources: bool) -> bool:
+    return key in SHELL_KEYS if in_resources else key == "command"
+
+
+@functools.lru_cache(256)
+def _parts(key: str, text: str, in_resources: bool) -> tuple[str | _Slot, ...]:
+    """A set-up or a directive may have braces of its own."""
+    in_text = ((each, "", _Claim.SURE) for each in IN_TEXT.finditer(text))
+    parts, end = list[str | _Slot](), 0
+    for field, quote, claim in _fields_in_shell(text) if _is_shell(key, in_resources) else in_text:
+        slot = _Slot(field[0], field["key"], field["spec"] or "", _Claim.DOUBTFUL if in_resources else claim, quote)
+        parts += [text[end : field.start()], slot]
+        end = field.end()
+    return (*parts, text[end:])
+
+
+def _fields_in_shell(command: str) -> Iterator[tuple[re.Match[str], str | None, _Claim]]:
     opened: list[str] = []
     unquotable_until = 0  # In a here-document the shell's quotes mean nothing.
-
-    def replace(token: re.Match[str]) -> str:
-        nonlocal unquotable_until
-        inside, text = opened[-1] if opened else "", token[0]
-        if key := token["key"]:
-            if key not in values and not difflib.get_close_matches(key, list(map(str, values)), cutoff=0.8):
-                return text  # Braces of awk or the like; a near miss is a typo, and an error.
-            value = _value(token, values)
-            if shlex.quote(value) == value:
-                return value
-            if token.start() < unquotable_until or "`" in opened or inside == "#":
-                raise ConfigError(
-                    f"Task.map: {text} is {value!r}, which cannot be quoted in a here-document, a comment or "
-                    f"backquotes; set a variable first, as in `value={text}`, and use that"
-                )
+    for token in _IN_SHELL.finditer(command):
+        inside, text, is_in_a_document = opened[-1] if opened else "", token[0], token.start() < unquotable_until
+        if token["key"]:
             quote = inside if inside in ("'", '"') else ""
-            return f"{quote}{shlex.quote(value)}{quote}"
-        if token.start() < unquotable_until:
-            return text
-        if inside in ("'", "#"):
+            before, is_unquotable = command[: token.start()], is_in_a_document or "`" in opened or inside == "#"
+            if quote and token["key"] in _AWK_STATEMENTS and "awk" in before:
+                continue
+            is_doubtful = (
+                is_unquotable
+                or (quote and _HAS_BRACES.search(before))
+                or before.endswith(("{", "%", "@", "\\", "exec "))
+                or re.search(rf"-I ?['\"]?{re.escape(text)}", command)
+            )
+            yield token, None if is_unquotable else quote, _Claim.DOUBTFUL if is_doubtful else _Claim.PLAIN
+        elif is_in_a_document:
+            continue
+        elif inside in ("'", "#"):
             if text.endswith("\n" if inside == "#" else "'"):
                 opened.pop()
         elif text == {"(": ")"}.get(inside, inside):
@@ -116,6 +179,3 @@ def _fill_command(command: str, values: Mapping[str, Any]) -> str:
         elif token["heredoc"] and inside != '"':
             end = re.compile(rf"^\t*{token['end']}$", re.M).search(command, token.end())
             unquotable_until = end.end() if end else 0
-        return text
-
-    return _IN_SHELL.sub(replace, command)

@@ -15,12 +15,15 @@ MAX_MERGED_KEYS = 10_000
 _ODD_SPACE = r"[\u00a0\u2000-\u200b\u202f\u3000]"
 _ODD_SPACE_AS_SYNTAX = re.compile(rf"(?:^|^-|:){_ODD_SPACE}")
 _ODD_SPACE_ADVICE = "a non-breaking or other special space, as pasted from a page; type an ordinary space there"
+_BARE_PLACEHOLDER = r"""(: +|- +|(\[|, *)[^\s'"]*)\{\w+\}"""
 # What makes a file fail to parse, by a pattern for the line that has it.
 _SLIPS = {
     r"^\s*(```|~~~)": "a code fence, as pasted from a page; remove the lines that begin with ``` or ~~~",
     rf"^ *{_ODD_SPACE}|[:-]{_ODD_SPACE}": _ODD_SPACE_ADVICE,
+    _BARE_PLACEHOLDER: 'a placeholder that YAML takes for its own braces; put the text in "quotes"',
     r"\t": "a tab, which YAML allows only inside quotes; use spaces",
 }
+_ONLY_AT_THE_LINE = (r"\t", _BARE_PLACEHOLDER)
 
 
 class _Loader(yaml.SafeLoader):
@@ -93,6 +96,6 @@ def _slip_near(text: str, number: int) -> str | None:
     lines = text.split("\n")
     for index in range(min(number, len(lines) - 1), max(number - 3, -1), -1):
         for pattern, advice in _SLIPS.items():
-            if re.search(pattern, lines[index]) and (index == number or pattern != r"\t"):
+            if re.search(pattern, lines[index]) and (index == number or pattern not in _ONLY_AT_THE_LINE):
                 return f"line {index + 1}: {advice}"
     return None

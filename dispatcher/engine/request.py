@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path, PurePath
@@ -23,10 +23,11 @@ from dispatcher.helpers.digests import fingerprint
 from dispatcher.model import TaskSpec
 from dispatcher.record.outline import Reach
 from dispatcher.record.record import Record
-from dispatcher.record.values import Cleaning, Settings, StaleOutputs
+from dispatcher.record.values import Cleaning, Selection, Settings, StaleOutputs
 from dispatcher.resources import Resources, checked_for
 from dispatcher.result import TaskResult
 from dispatcher.script import container, environment, header
+from dispatcher.task import as_list
 
 Callback = Callable[[TaskResult], object]
 
@@ -50,6 +51,8 @@ class Options:
     on_change: OnChange | None = None
     on_task_done: Callback | None = None
     stale_outputs: StaleOutputs = StaleOutputs.MOVE
+    only: tuple[str, ...] = ()
+    skip_failed: bool = False
     allow_absent: bool = False  # In place, a listed input or output that is not there is only a warning.
     allow_overlaps: bool = False  # See config/defaults.py.
 
@@ -66,6 +69,8 @@ class Options:
         on_change: str | None = None,
         on_task_done: Callback | None = None,
         stale_outputs: str = "move",
+        only: Iterable[File] | File | None = None,
+        skip_failed: bool = False,
     ) -> Options:
         """From a caller's arguments; the environment fills in `rerun` and `on_change`."""
         try:
@@ -87,6 +92,8 @@ class Options:
             on_change=_on_change(on_change),
             on_task_done=on_task_done,
             stale_outputs=_stale_outputs(stale_outputs),
+            only=tuple(map(str, as_list(only))),
+            skip_failed=bool(skip_failed),
         )
 
 
@@ -152,6 +159,13 @@ class Request:
     profiles: Mapping[str, Profile] = field(default_factory=dict)
     name: str | None = None
     is_pipeline: bool = False  # Some of its tasks come after others.
+    selection: Selection | None = None  # If `specs` are only some. Then these two say more, unless it is resumed:
+    whole_list: Sequence[TaskSpec] = ()
+    only_needed: Container[int] = ()  # The positions of the tasks that did not match themselves.
+
+    def index_of(self, position: int) -> int:
+        """What a task is told that its index is."""
+        return self.selection.indices[position] if self.selection else position
 
     @functools.cached_property
     def all_resources(self) -> dict[str, Resources]:
@@ -201,6 +215,8 @@ class Request:
             allow_absent=self.options.allow_absent,
             allow_overlaps=self.options.allow_overlaps,
             is_pipeline=self.is_pipeline,
+            selection=self.selection,
+            skip_failed=self.options.skip_failed,
         )
 
     @classmethod
@@ -214,6 +230,7 @@ class Request:
         check_interval: float | None = None,
         on_change: str | None = None,
         on_task_done: Callback | None = None,
+        skip_failed: bool = False,
     ) -> Request:
         """The latest session's request, but for what is given here."""
         settings = record.state.settings
@@ -229,6 +246,7 @@ class Request:
             stale_outputs=settings.stale_outputs,
             on_change=on_change,
             on_task_done=on_task_done,
+            skip_failed=skip_failed,
         )
 
         def restored(overlay: dict[str, Any]) -> Resources:
@@ -247,6 +265,7 @@ class Request:
             options=replace(options, allow_absent=settings.allow_absent, allow_overlaps=settings.allow_overlaps),
             name=record.state.name,
             is_pipeline=settings.is_pipeline,
+            selection=settings.selection,
         )
 
 

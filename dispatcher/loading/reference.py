@@ -8,7 +8,7 @@ from typing import Any, get_origin
 
 from dargs import Argument
 
-from dispatcher.config import plugins, schema
+from dispatcher.config import plugins, schema, templates
 from dispatcher.config.checking import describe
 from dispatcher.errors import ConfigError
 
@@ -45,7 +45,11 @@ def json_schema(kind: str) -> dict[str, Any]:
     submission = _object(schema.submission_fields())
     submission["properties"]["machine"].update(machine)
     submission["properties"]["resources"].update(resources)
-    submission["properties"]["task_list"]["items"] = task
+    in_a_list = _object([*schema.task_fields(), schema.for_each_field()])
+    for key in templates.NUMBERS:  # For a placeholder.
+        in_a_list["properties"][key]["type"] = sorted({*in_a_list["properties"][key]["type"], "string"})
+    in_a_list.update(required=["command"], anyOf=[{"required": ["task_work_path"]}, {"required": ["for_each"]}])
+    submission["properties"]["task_list"]["items"] = in_a_list
     schemas = {"submission": submission, "machine": machine, "resources": resources, "task": task}
     if kind not in schemas:
         raise ConfigError(f"there is no schema for {kind!r}; there are {', '.join(schemas)}")
@@ -73,7 +77,7 @@ def page() -> str:
     lines = ["# Configuration reference", "", "Generated from the schemas by `make docs`.", ""]
     for title, fields in (
         ("Submission", schema.submission_fields()),
-        ("Task", schema.task_fields()),
+        ("Task", [*schema.task_fields(), schema.for_each_field()]),
         ("Resources", schema.resources_fields()),
         ("Machine", schema.machine_fields()),
     ):

@@ -15,7 +15,7 @@ from dispatcher.record import stages
 from dispatcher.record.last_words import Words
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.state import State
-from dispatcher.record.values import Phase
+from dispatcher.record.values import OWN_FAULTS, Failure, Phase
 from dispatcher.result import TaskResult
 
 
@@ -102,6 +102,10 @@ def counts_of(state: State) -> dict[str, int]:
     return {status.value: counts[status] for status in Status}
 
 
+def left_out(state: State) -> int:
+    return state.selection.total - len(state.selection.indices) if state.selection else 0
+
+
 def reasons_of(state: State) -> dict[str, int]:
     """The scheduler's words on the live jobs, and for how many each holds."""
     return dict(Counter(job.reason for job in state.live.values() if job.reason).most_common())
@@ -122,7 +126,8 @@ def result_of(
     running: Container[TaskState] = (),
     blocked: Mapping[TaskState, TaskState] | None = None,
 ) -> TaskResult:
-    job, failure = state.job_of(task), task.failure
+    unjudged = _unjudged_failure(task)
+    job, failure = state.job_of(task), unjudged or task.failure
     exit_code = 0 if task.is_done else None
     notes, words = [], Words()
     if failure:
@@ -135,7 +140,7 @@ def result_of(
         index=-1 if task.position is None else task.position,
         task_work_path=task.spec.folder,
         state=status_of(task, running, blocked or ()).value,
-        attempts=task.attempts - task.attempts_before,
+        attempts=task.attempts - task.attempts_before + bool(unjudged),
         cause=failure.cause.value if failure else None,
         exit_code=exit_code,
         detail="\n".join(filter(None, notes)),
@@ -149,6 +154,11 @@ def result_of(
         waits_for=[] if task.is_done or task in running else waits_for(state, task, shared),
         blocked_by=name_of(blocked[task], shared) if blocked and task in blocked else None,
     )
+
+
+def _unjudged_failure(task: TaskState) -> Failure | None:
+    """Its job goes on, and what the failure costs is decided when that has ended."""
+    return Failure.of(task.attempt) if task.is_failing and task.attempt and task.attempt.result in OWN_FAULTS else None
 
 
 def shared_in(state: State) -> set[str]:
@@ -206,6 +216,27 @@ def failures_of(state: State) -> list[TaskResult]:
         return []
     shared = shared_in(state)
     return [result_of(state, task, shared) for task in state.listed if task.phase is Phase.FAILED]
+
+
+def failed_attempts_of(state: State, shared: Container[str] | None = None, most: int | None = None) -> list[TaskResult]:
+    """The tasks whose latest attempt has failed, and that have others to come."""
+    if not state.retrying:
+        return []
+    shared, wanted = shared_in(state) if shared is None else shared, (each for each in state.retrying if each.is_listed)
+    found = (result_of(state, task, shared) for task in wanted if not task.cancel)
+    return list(itertools.islice((each for each in found if each.cause not in (None, Cause.WITHDRAWN)), most))
+
+
+def by_kind(failures: Iterable[TaskResult]) -> dict[str, list[TaskResult]]:
+    """The most frequent first."""
+    groups: dict[str, list[TaskResult]] = defaultdict(list)
+    for result in failures:
+        groups[kind_of_failure(result)].append(result)
+    return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
+
+
+def example_of(result: TaskResult) -> str:
+    return "\n".join([*notes_of(result), result.stderr or result.stdout]).strip()
 
 
 def kind_of_failure(result: TaskResult) -> str:

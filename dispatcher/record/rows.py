@@ -58,6 +58,7 @@ class TaskState(_Row):
     phase: Phase = Phase.PENDING
     moved_at: int = 0  # After how many of the state's changes it entered that phase.
     position: int | None = None  # In the latest task list, if it is in it.
+    last_index: int = -1  # In the latest whole list that it was in. That tells twins apart.
 
     # Its latest job.
     job: str | None = None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from dispatcher.record.rows import TaskState
@@ -68,3 +69,36 @@ def standings(state: State, length_of: Callable[[TaskState], float]) -> dict[str
         later = (found[each.first_uid].chain for each in state.consumers.get(task.first_uid, ()) if each.is_listed)
         found[task.first_uid] = Standing(stages[task], length_of(task) + max(later, default=0))
     return found
+
+
+def by_stage(state: State) -> list[list[TaskState]]:
+    """The listed tasks. Without ties they are one stage."""
+    if not state.consumers:
+        return [state.listed]
+    found: dict[int, list[TaskState]] = defaultdict(list)
+    numbers = standings(state, lambda task: 0)
+    for task in state.listed:
+        found[numbers[task.first_uid].stage].append(task)
+    return [found[number] for number in sorted(found)]
+
+
+def label_of(tasks: Iterable[TaskState]) -> str:
+    """A pattern that their names have in common, such as `*/relax`."""
+    by_depth: dict[int, list[list[str]]] = defaultdict(list)
+    for task in tasks:
+        parts = (task.spec.name or task.spec.folder).split("/")
+        by_depth[len(parts)].append(parts)
+    return ", ".join("/".join(map(_pattern_of, zip(*names, strict=True))) for names in list(by_depth.values())[:3])
+
+
+def _pattern_of(words: Sequence[str]) -> str:
+    if len(distinct := list(set(words))) == 1:
+        return words[0]
+    head = _common_start(distinct).rstrip("0123456789")
+    tail = _common_start([word[len(head) :][::-1] for word in distinct])[::-1].lstrip("0123456789")
+    return f"{head}*{tail}"
+
+
+def _common_start(words: Sequence[str]) -> str:
+    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(min(words), max(words), strict=False))
+    return "".join(letter for letter, _ in pairs)

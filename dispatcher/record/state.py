@@ -10,7 +10,17 @@ import msgspec
 
 from dispatcher.model import Feed, Input, TaskSpec
 from dispatcher.record.rows import JobState, RunFolder, Stock, TaskState, Tree
-from dispatcher.record.values import NO_CHECKPOINT, Attempt, Ending, Files, Home, Phase, Settings
+from dispatcher.record.values import (
+    NO_CHECKPOINT,
+    Attempt,
+    Ending,
+    Environment,
+    Files,
+    Home,
+    Phase,
+    Selection,
+    Settings,
+)
 from dispatcher.script.layout import TaskEnd
 
 Tasks = dict[TaskState, None]  # A set that keeps its order.
@@ -53,6 +63,7 @@ class State(msgspec.Struct, dict=True, eq=False):
     proven: bool = False  # Some task has succeeded in the current environment.
     tried: dict[int, None] = {}  # Until then, this session's tasks as they started.
     own_failures: int = 0  # Retries that tasks have spent by failing themselves, since the run last ended.
+    failed_before: int = 0  # How many failed tasks it was told to leave alone.
 
     # The tables.
     versions: list[TaskState] = []  # Of all tasks that it has ever had.
@@ -60,6 +71,7 @@ class State(msgspec.Struct, dict=True, eq=False):
     jobs: dict[str, JobState] = {}
     trees: dict[str, Tree] = {}
     runs: dict[str, RunFolder] = {}
+    environments: dict[str, Environment] = {}  # By digest.
 
     # Files that are no single task's.
     common_due: bool = False  # Jobs have run since the common outputs last came home.
@@ -94,6 +106,7 @@ class State(msgspec.Struct, dict=True, eq=False):
         self.cancelled: Tasks = {}
         self.recalled: Tasks = {}
         self.failing: Tasks = {}
+        self.retrying: Tasks = {}  # Unfinished, after an attempt that did not succeed.
         self.logs_due: Tasks = {}
         self.unannounced: Tasks = {}
         self.unsynced: Tasks = {}
@@ -114,6 +127,10 @@ class State(msgspec.Struct, dict=True, eq=False):
                 task.attempt = in_job  # Decoding has made two of it.
 
     # Looking things up.
+
+    @property
+    def selection(self) -> Selection | None:
+        return self.settings.selection if self.settings else None
 
     def find(self, uid: str) -> TaskState | None:
         return self.tasks.get(uid) or self.replaced.get(uid)
@@ -272,6 +289,8 @@ class State(msgspec.Struct, dict=True, eq=False):
         _file(self.cancelled, task, is_current and task.cancel is not None)
         _file(self.recalled, task, task.is_recalled)
         _file(self.failing, task, task.is_failing)
+        is_unfinished = is_current and (phase is Phase.PENDING or phase is Phase.LIVE)
+        _file(self.retrying, task, is_unfinished and (task.is_failing or task.failure is not None))
         _file(self.logs_due, task, task.logs_are_due)
         _file(self.unannounced, task, task.is_unannounced)
         _file(self.unsynced, task, task.is_unsynced)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from collections import defaultdict
 from typing import Any
 
 from dispatcher._version import __version__
@@ -38,7 +37,9 @@ def of(state: State, details: bool = False, unlisted: bool = False) -> dict[str,
         "counts": results.counts_of(state),
         "unlisted_results": len(results.unlisted_results(state)),
         "reasons": results.reasons_of(state),
-        "failures": _failures(state),
+        "failures": _grouped(results.failures_of(state)),
+        "failed_attempts": _grouped(results.failed_attempts_of(state)),
+        "left_out": results.left_out(state),
         "blocked": results.blocked_by_failure(state),
         "unready": sum(task.is_listed and not task.is_done for task in state.lacking),
         "jobs": [_job(each, _tasks_in(state, each)) for each in (state.jobs if details else state.live).values()],
@@ -70,18 +71,11 @@ def _version(record: Record) -> list[object]:
     return [f"{__version__} {FORMAT}", status.st_size, status.st_mtime_ns]
 
 
-def _failures(state: State) -> list[dict[str, Any]]:
-    groups: dict[str, list[TaskResult]] = defaultdict(list)
-    for result in results.failures_of(state):
-        groups[results.kind_of_failure(result)].append(result)
+def _grouped(failures: list[TaskResult]) -> list[dict[str, Any]]:
     return [
-        {"cause": cause, "tasks": [each.name for each in group], "example": _example(group[0])}
-        for cause, group in sorted(groups.items(), key=lambda item: -len(item[1]))
+        {"cause": cause, "tasks": [each.name for each in group], "example": results.example_of(group[0])}
+        for cause, group in results.by_kind(failures).items()
     ]
-
-
-def _example(result: TaskResult) -> str:
-    return "\n".join([*results.notes_of(result), result.stderr or result.stdout]).strip()
 
 
 def _tasks_in(state: State, job: JobState) -> int:

@@ -12,7 +12,7 @@ import msgspec
 from dispatcher.helpers.folder_identity import identity_of, identity_without_birth, inode_of
 from dispatcher.model import Cause, Input
 from dispatcher.record.last_words import Words
-from dispatcher.script.layout import ScriptEnd, TaskEnd
+from dispatcher.script.layout import NAME_SEPARATOR, ScriptEnd, TaskEnd
 
 Files = tuple[tuple[str, int], ...]  # Each with its name in the task's folder, and its modification time.
 GONE = -1  # In the place of the time of a file that a task has removed.
@@ -67,6 +67,23 @@ class StaleOutputs(str, Enum):
     KEEP = "keep"
 
 
+class Environment(NamedTuple):
+    """What tasks ran in, by the keys of `resources`."""
+
+    variables: tuple[str, ...]  # The names in `envs`.
+    module_list: Any = None
+    source_list: Any = None
+    container: Any = None
+
+
+class Selection(NamedTuple):
+    """The part of a submission that `only` has chosen."""
+
+    patterns: tuple[str, ...]
+    total: int
+    indices: tuple[int, ...]  # Of the listed tasks, in the whole list.
+
+
 class Settings(msgspec.Struct, frozen=True):
     """What the record keeps of a request, so that other commands can carry on without the caller's script."""
 
@@ -84,6 +101,8 @@ class Settings(msgspec.Struct, frozen=True):
     allow_absent: bool = False
     allow_overlaps: bool = False
     is_pipeline: bool = False
+    selection: Selection | None = None
+    skip_failed: bool = False
 
 
 class Home(NamedTuple):
@@ -129,6 +148,20 @@ class Attempt(NamedTuple):
         return self.result is not TaskEnd.KEPT
 
 
+OWN_FAULTS: dict[TaskEnd | None, Cause] = {
+    TaskEnd.EXIT: Cause.EXIT,
+    TaskEnd.MISSING_OUTPUT: Cause.MISSING_OUTPUT,
+    TaskEnd.TIMEOUT: Cause.TASK_TIMEOUT,
+    TaskEnd.LOST_INPUT: Cause.LOST_INPUT,
+    TaskEnd.LOST_COMMON_INPUT: Cause.LOST_INPUT,
+    TaskEnd.GONE_COMMON_INPUT: Cause.LOST_INPUT,
+    TaskEnd.CHANGED_INPUT: Cause.CHANGED_INPUT,
+    TaskEnd.BACKGROUND: Cause.BACKGROUND,
+    TaskEnd.LOST_FOLDER: Cause.LOST_INPUT,
+    TaskEnd.LOST_NODE: Cause.NODE_FAILURE,
+}
+
+
 class Failure(NamedTuple):
     cause: Cause
     code: int | None = None
@@ -136,6 +169,13 @@ class Failure(NamedTuple):
     detail: str = ""
     words: Words | None = None  # If its job reported them.
     repeats: int = 1  # How many attempts in a row have failed just so.
+
+    @classmethod
+    def of(cls, attempt: Attempt, detail: str = "") -> Failure:
+        """For one that ended in one of the `OWN_FAULTS`."""
+        code = attempt.code if attempt.result is TaskEnd.EXIT else None
+        details = "\n".join(filter(None, [attempt.detail.replace(NAME_SEPARATOR, ", "), detail]))
+        return cls(OWN_FAULTS[attempt.result], code, attempt.step, details, attempt.words)
 
 
 class Cancel(str, Enum):

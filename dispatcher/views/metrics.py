@@ -10,6 +10,13 @@ _NUMBER = rb"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eEdD][-+]?\d+)?|(?i:nan|inf(?:inity)
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 
 
+def names_in(text: bytes) -> list[str]:
+    """Those that have a value there, in order."""
+    candidates = re.findall(rb"(?<![\w./-])([A-Za-z_][\w./-]{0,39})['\"]?[ \t]*[=:]", _COLOUR.sub(b"", text))
+    names = [each.decode() for each in dict.fromkeys(candidates)][:100]
+    return [name for name, value in last_values(text, names).items() if value is not None]
+
+
 def last_values_in(pieces: Iterable[bytes], names: Sequence[str]) -> dict[str, float | None]:
     values: dict[str, float | None] = dict.fromkeys(names)
     for text in _whole_lines(pieces):

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 PLAIN_AFTER = 5.0
 PLAIN_PAUSE = 30.0
+PLAIN_LOOK = 2.0  # A new kind of failure gets a line of its own, and does not wait for the pause.
+MOST_KINDS = 10
 LIVE_PAUSE = 0.25
 LIVE_AFTER = 0.5  # A run that is over at once needs no display, nor the time to import one.
 RATE_WINDOW = 600
@@ -47,17 +49,23 @@ def display() -> Iterator[Display]:
 
 class _Plain:
     def __init__(self) -> None:
-        self._next_time = time.monotonic() + PLAIN_AFTER
+        self._next_time, self._next_line = time.monotonic() + PLAIN_LOOK, time.monotonic() + PLAIN_AFTER
         self._said = ""
+        self._kinds_told: set[str] = set()
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._next_time
 
     def show(self, progress: Progress) -> None:
+        self._next_time = time.monotonic() + PLAIN_LOOK
+        for kind, words in wording.failures_so_far(progress.failures).items():
+            if kind not in self._kinds_told and len(self._kinds_told) < MOST_KINDS:
+                self._kinds_told.add(kind)
+                log.info(f"failed so far: {words}")
         line = "; ".join([wording.counts(progress.counts), *wording.reasons(progress.reasons)])
-        if line != self._said:
+        if line != self._said and time.monotonic() >= self._next_line:
             log.info(f"{line}; about {units.brief(progress.seconds_left)} left" if progress.seconds_left else line)
-            self._said, self._next_time = line, time.monotonic() + PLAIN_PAUSE
+            self._said, self._next_line = line, time.monotonic() + PLAIN_PAUSE
 
     def close(self) -> None:
         pass
@@ -103,7 +111,15 @@ class _Live:
         self._moved = (now, moved)
         head = Table.grid(padding=(0, 1))
         head.add_row(ProgressBar(total, ended, width=24), Text(wording.counts(progress.counts), style="bold"))
-        notes = [Text(log.printable(line), style="yellow") for line in wording.reasons(progress.reasons)]
+        lines = {
+            "": [
+                f"{stage + ': ' if stage else ''}running {log.some(names, 3)}"
+                for stage, names in progress.running.items()
+            ],
+            "yellow": wording.reasons(progress.reasons),
+            "red": list(wording.failures_so_far(progress.failures).values()),
+        }
+        notes = [Text(log.printable(line), style=style) for style, some in lines.items() for line in some[:3]]
         if self._live is None:
             self._live = Live(
                 console=Console(stderr=True),

@@ -1,23 +1,25 @@
-"""One self-contained HTML file on where a run's time went."""
+"""One self-contained HTML file with an overview of a work dir, and where each run's time went."""
 
 from __future__ import annotations
 
 import itertools
 import json
 import time
-from collections import defaultdict
+from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
+from dispatcher.config.loadable import File
 from dispatcher.helpers.disk import disk_errors
 from dispatcher.record import results, stages
+from dispatcher.record.record import Record
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.state import State
 from dispatcher.record.values import Attempt, Ending, Stage
 from dispatcher.result import TaskResult
 from dispatcher.script.layout import TaskEnd
-from dispatcher.views import usage
+from dispatcher.views import overview, usage
 
 MOST_FAILURES = 2000
 
@@ -31,8 +33,10 @@ class _Bar(IntEnum):
     STOPPED = 3
 
 
-def write(states: list[State], work_dir: Path, file: Path) -> None:
-    data = {"title": str(work_dir), "written": time.time(), "runs": [_run(state) for state in states]}
+def write(records: Sequence[Record], file: Path, metrics: Sequence[str], metrics_file: File | None) -> None:
+    runs = [_run(record.state) for record in records]
+    top = {**overview.of(records, metrics, metrics_file), "cost": usage.total([run["usage"] for run in runs])}
+    data = {"title": str(records[0].work_dir), "written": time.time(), "overview": top, "runs": runs}
     # With no "<" in it, nothing in the data can end the script element.
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     page = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
@@ -51,7 +55,6 @@ def _run(state: State) -> dict[str, Any]:
         "machine": state.settings.machine["batch_type"] if state.settings else "",
         "origin": origin,
         "counts": results.counts_of(state),
-        "listed": len(state.listed),
         "names": [results.name_of(task, shared) + ("" if task.is_listed else " (earlier)") for task in indices],
         "jobs": [[*_job(state, job, indices, origin, latest), job.allocation.slots or 1] for job in jobs],
         "name": state.name,
@@ -67,9 +70,6 @@ def _pipeline(state: State, indices: dict[TaskState, int]) -> dict[str, Any]:
     if not state.consumers:
         return {"stages": [], "critical": [], "held": []}
     standings = stages.standings(state, _seconds_of)
-    by_stage: dict[int, list[int]] = defaultdict(list)
-    for task in state.listed:
-        by_stage[standings[task.first_uid].stage].append(indices[task])
     critical, ahead = [], state.listed
     while ahead:
         critical.append(
@@ -81,7 +81,7 @@ def _pipeline(state: State, indices: dict[TaskState, int]) -> dict[str, Any]:
         itertools.islice((task for task in state.listed if task in state.lacking and not task.is_done), MOST_FAILURES),
     )
     return {
-        "stages": [by_stage[stage] for stage in sorted(by_stage)],
+        "stages": [[indices[task] for task in tasks] for tasks in stages.by_stage(state)],
         "critical": [indices[task] for task in critical],
         "held": [[each.name, each.blocked_by, each.waits_for] for each in held],
     }

@@ -43,6 +43,16 @@ def reasons(found: dict[str, int]) -> list[str]:
     return [f"{log.count(number, 'job')}: {reason}" for reason, number in list(found.items())[:3]]
 
 
+def failures_so_far(failures: Sequence[TaskResult]) -> dict[str, str]:
+    """A line for each kind, with the last that one of its tasks has printed."""
+    lines = {}
+    for kind, group in results.by_kind(failures).items():
+        again = "" if any(each.state == results.Status.FAILED for each in group) else ", to be tried again"
+        words = f"{log.some([each.name for each in group], 3)}: {results.with_file_quoted(kind)}{again}"
+        lines[kind] = ": ".join([words, *map(shortened, last_lines(results.example_of(group[0]))[-1:])])
+    return lines
+
+
 def conclude(end: Conclusion | None) -> None:
     """Say how a session ended, or raise the error that says it."""
     if end is None:
@@ -65,6 +75,8 @@ def _conclude(end: Conclusion) -> None:
                 parts.append(f"{len(end.failures):,} failed (allow_failure)")
             if end.blocked:
                 parts.append(f"{sum(map(len, end.blocked.values())):,} blocked by those")
+            if end.left_out:
+                parts.append(f"{end.left_out:,} left out (only)")
             summary = f"done in {units.brief(end.seconds)}: {', '.join(parts)}"
             log.info(summary)
             notify.send(end.work_dir, end.name, summary)

@@ -1,6 +1,7 @@
 """Data that lives on the machine."""
 
 import os
+import shutil
 import stat
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from dispatcher import ConfigError, Task
 from dispatcher.contexts.transfer import Meter
 from dispatcher.errors import MissingFileError
 from tests.backends.shell_and_slurm import configure
-from tests.pipelines.study import WITH_COPIES, ran_since
+from tests.pipelines.study import WITH_COPIES, chain, ran_since
 
 
 def md_and_analysis(lab, analysis="wc -c", size=1000):
@@ -122,3 +123,26 @@ def test_remote_inputs_count_by_their_sizes_and_times(held):
 def test_remote_inputs_need_a_disk(held):
     with pytest.raises(ConfigError, match="cannot see the jobs' disks"):
         held.run([Task("true", "t", remote_inputs=["/data"])])
+
+
+@WITH_COPIES
+def test_a_remote_output_feeds_no_pattern_once_its_task_and_its_folder_are_gone(held):
+    tasks = [*(Task("cat in >traj", name, ["in"], remote_outputs=["traj"]) for name in "ab")]
+    fit = Task("cat ../*/traj >out", "fit", ["../*/traj"], ["out"])
+    held.write("a/in", "a"), held.write("b/in", "b")
+    held.run([*tasks, fit])
+    shutil.rmtree(held.work / "b")
+    held.run([tasks[0], fit])
+    assert held.read("fit/out") == "a"
+
+
+@WITH_COPIES
+def test_an_edit_of_a_fetched_output_is_refused_as_no_task_would_read_it(held):
+    tasks = chain(held, "x", remote_outputs=["mid"])
+    held.run(tasks)
+    held.record.fetch_files("x/a", "mid")
+    held.run(tasks)
+    held.write("x/a/mid", "edited")
+    with pytest.raises(ConfigError, match="x/a/mid is a remote output, and what is here is no copy of it"):
+        held.run(tasks)
+    assert held.ran() == {"xa": 1, "xb": 1}

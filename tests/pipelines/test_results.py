@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from dispatcher import ChangeError, Task, TasksFailedError
+from dispatcher import ChangeError, ConfigError, Task, TasksFailedError
 from tests.pipelines.study import HOLDINGS, NO_RETRIES, WITH_COPIES, chain, gathering, ran_since, states, study
 from tests.support.waiting import until
 
@@ -230,3 +230,48 @@ def test_a_file_that_all_stages_add_to_has_each_part_once(held):
         held.write("x/a/in", text)
         held.run(tasks(), {"max_jobs": 1}, submission={"backward_common_files": ["sums"]})
         assert sorted(held.read("sums").split()) == ["xa", "xb", "ya", "yb"] and held.read("x/b/out") == f"b:{text}"
+
+
+@HOLDINGS
+def test_an_intermediate_that_is_put_back_is_read_again(held):
+    tasks = chain(held, "x")
+    held.run(tasks)
+    (held.work / "x/a/mid").rename(held.root / "saved")
+    held.write("x/a/mid", "edited\n")
+    held.run(tasks)
+    (held.root / "saved").replace(held.work / "x/a/mid")
+    ran_since(held)
+    for ran in (["xb"], []):
+        held.run(tasks)
+        assert (ran_since(held), held.read("x/b/out")) == (ran, "b:x\n")
+
+
+def test_what_a_failed_task_has_left_feeds_nothing_once_it_is_off_the_list(lazy):
+    good, bad = Task("echo whole >e", "a", [], ["e"]), Task("echo half >e; false", "b", [], ["e"])
+    fit = Task("cat ../*/e >out", "fit", ["../*/e"], ["out"])
+    with pytest.raises(TasksFailedError):
+        lazy.run([good, bad, fit], machine=NO_RETRIES)
+    with pytest.raises(ConfigError, match="b/e is from b, which has not succeeded"):
+        lazy.run([good, fit])
+    (lazy.work / "b/e").unlink()
+    lazy.run([good, fit])
+    assert lazy.read("fit/out") == "whole\n"
+
+
+@HOLDINGS
+def test_a_link_that_a_task_has_made_is_gone_when_it_runs_again(held):
+    tasks = chain(held, "x", second="ln -s ../a/mid link; ln -s nowhere dangling")
+    held.run(tasks)
+    held.write("x/a/in", "y\n")
+    held.run(tasks, machine=NO_RETRIES)
+    assert held.read("x/b/out") == "b:y\n"
+
+
+@HOLDINGS
+def test_after_lets_patterns_meet_in_one_folder(held):
+    first = Task("cat in >x.dat", "s", ["in"], ["*.dat"], task_name="first")
+    tasks = [Task("cat *.dat >out", "s", ["*.dat"], ["out"], after="first"), first]
+    for text in "12":
+        held.write("s/in", text)
+        held.run(tasks)
+        assert held.read("s/out") == text

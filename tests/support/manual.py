@@ -47,8 +47,8 @@ _VARYING = {
     r"(?<=\S) {2,}": r" +",  # A column is as wide as its ids and hosts.
 }
 _PIECE = re.compile("|".join(f"({each})" for each in [_JOB_ID, *_VARYING]))
-# A run that takes over five seconds prints these, where a terminal would show a bar.
-_PROGRESS = re.compile(r"dispatcher: [\d,]+/[\d,]+ done")
+# A run that takes a few seconds prints these, where a terminal would show a bar.
+_PROGRESS = re.compile(r"dispatcher: ([\d,]+/[\d,]+ done|failed so far: )")
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import html
 import os
+import re
 import shutil
 import subprocess
 
@@ -37,7 +38,7 @@ def test_the_report_draws_itself_and_keeps_names_and_stderr_as_text(lab):
     page = drawn(lab.root / "report.html")
     assert 'data-drawn="yes"' in page and page.count("<canvas") == 3
     assert "<b>2 / 3</b>" in page
-    assert page.index("<td>slow</td>") < page.index("<td>quick</td>")
+    assert page.rindex("<td>slow</td>") < page.rindex("<td>quick</td>")
     assert f"{html.escape(nasty)}: exit 7 after 4 attempts" in page and f"<pre>{html.escape(nasty)}!" in page
     assert "<b id" not in page
 
@@ -51,3 +52,47 @@ def test_the_report_draws_the_stages_and_the_critical_path(lab):
     assert 'data-drawn="yes"' in page and page.count("<canvas") == 4
     assert "Stage 2, 3: x/b, y/b, z/b" in page and "Critical path: y/a → y/b → fit" in page
     assert "fit is blocked by x/a" in page
+
+
+CLICKS = """<script>
+const seen = [], first = () => [...document.querySelector("#tasks tbody tr").cells].map((cell) => cell.textContent);
+for (const name of ["T", "T", "energy"]) {
+  [...document.querySelectorAll("#tasks th button")].find((each) => each.textContent.split(" ")[0] === name).click();
+  seen.push(first().slice(3).join());
+}
+const filter = document.querySelector("input");
+filter.value = "failed", filter.oninput(), seen.push(first()[0]);
+document.body.dataset.seen = seen.join(" ");
+</script>"""
+
+
+def sweep_of(lab, count):
+    """Twelve tasks really run, and one of them fails. The others are only recorded, and stay pending."""
+    command = 'echo "energy = -$(({T} % 1000))"; [ {T} != 999 ] || { echo Lost atoms >&2; exit 3; }'
+    tasks = Task.map(command, {"T": [str(T) for T in range(990, 990 + count)]}, task_work_path="T{T}")
+    with pytest.raises(TasksFailedError):
+        lab.run(tasks[:12], {"group_size": 0}, NO_RETRIES)
+    lab.run(tasks, {"group_size": 0}, NO_RETRIES, dry_run=True, skip_failed=True)
+
+
+@pytest.mark.parametrize("count", [1000, pytest.param(100_000, marks=[pytest.mark.slow, pytest.mark.timeout(600)])])
+def test_the_overview_groups_failures_and_sorts_all_its_rows(lazy, count):
+    sweep_of(lazy, count)
+    lazy.cli("report", "work")
+    report = lazy.root / "report.html"
+    report.write_text(report.read_text() + CLICKS)
+    page = drawn(report)
+    overview = page.partition("<h1>")[2].partition("Where the time went")[0]
+    assert f"<b>11 / {count:,}</b>" in overview and "<td>T*</td>" in overview and "core-hours" in overview
+    assert re.search("1 . exit 3</summary>.*T999.*Lost atoms", overview, re.S)
+    assert f'data-seen="990,-990 {989 + count}, 999,-999 T999"' in page
+    assert page.count("<tr") < 100
+
+
+def test_the_overview_covers_every_run_and_stage_of_the_work_dir(lab):
+    lab.run([*chain(lab, "x"), *chain(lab, "y"), gathering(lab)], submission={"name": "first"})
+    lab.run([Task("echo 'loss: 0.5' >scores", "train", [], ["scores"])], submission={"name": "second"})
+    lab.cli("report", "work", "--metric", "loss", "--file", "scores")
+    overview = drawn(lab.root / "report.html").partition("<h1>")[2].partition("Timeline")[0]
+    assert re.findall(r"<td>(\w+: [^<]*)</td>", overview) == ["first: */a", "first: */b", "first: fit", "second: train"]
+    assert "<b>6 / 6</b>" in overview and "<td>0.5</td>" in overview

@@ -86,7 +86,7 @@ class Admission:
         if not request.machine_given:
             _require_a_machine(driver, decided, has_work)
         if has_work and driver.state.home.identity and (not site.target.folder or site.purges.folder_is_missing):
-            if recovery.adopt_orphan(session.record, site.target, Kin(specs)):
+            if recovery.adopt_orphan(session.record, site.target, Kin(request.whole_list or specs)):
                 refresh(driver)
                 decided = self._decide(specs, is_moving)
             elif self._may_have_forgotten_jobs() and recovery.wait_for_forgotten_jobs(session, site.target):
@@ -107,7 +107,8 @@ class Admission:
             session.record.add(entries.Judged(session.now(), changed))
         admitted = dict.fromkeys(state.listed[: session.admitted])
         recorded, options = [task for task in state.tasks.values() if task not in admitted], session.request.options
-        olds = identity.match(specs, recorded, options)
+        olds, left_out = identity.match_some(session.request, specs, recorded, session.admitted)
+        recorded = [task for task in recorded if task not in left_out] if left_out else recorded
         forerunners = identity.forerunners(specs, olds, recorded, options, site.holding.has_copies)
         products = Products(session, site.holding, [*admitted, *olds])
         upstream = Upstream(session, site.target, specs, olds)
@@ -119,7 +120,9 @@ class Admission:
         return reconcile(
             session,
             site.holding,
-            Circumstances(on_disk, olds, forerunners, products, self._failed, is_moving, site.target.stock, upstream),
+            Circumstances(
+                on_disk, olds, forerunners, products, self._failed, is_moving, site.target.stock, upstream, left_out
+            ),
         )
 
     def _begin(self, decided: Reconciliation) -> None:
@@ -138,7 +141,8 @@ class Admission:
 def _require_a_machine(driver: Driver, decided: Reconciliation, has_work: bool) -> None:
     """None was given, so tasks would run on this host."""
     state, folder = driver.state, driver.site.target.folder
-    if decided.moving and folder and state.ending is not Ending.COMPLETE and not decided.is_earlier_stage:
+    is_unfinished = state.ending is not Ending.COMPLETE or state.live
+    if decided.moving and folder and is_unfinished and not decided.is_earlier_stage:
         raise ConfigError(
             f"the run is unfinished on {folder.address}, and no machine was given this time. "
             "Give it again (--machine), use `dispatcher resume`, or name Shell to go on here"

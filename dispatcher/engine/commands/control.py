@@ -45,6 +45,16 @@ def attached(
         yield driver
 
 
+@contextlib.contextmanager
+def offline(record: Record) -> Iterator[Driver]:
+    """For looking at the record and the work dir. Its caller asks it nothing that needs the machine."""
+    driver = Driver(Session(Request.from_record(record), record))
+    try:
+        yield driver
+    finally:
+        driver.close()
+
+
 def cancel(record: Record, machine: Backend | None) -> int:
     """Stop the run's jobs, and return how many there were."""
     if record.driver.is_held_by_this_thread():

@@ -38,6 +38,7 @@ class Conclusion:
     name: str | None = None
     held_back: int = 0  # Tasks that stay cancelled until `dispatcher retry`.
     blocked: dict[str, list[str]] = field(default_factory=dict)  # By the failed task.
+    left_out: int = 0  # By `only`.
 
 
 def finish(driver: Driver, ending: Ending) -> Conclusion:
@@ -53,9 +54,8 @@ def finish(driver: Driver, ending: Ending) -> Conclusion:
         driver.site.way.after_the_run(is_complete=state.counts[Phase.COLLECTED] == len(state.listed))
         _warn_of_unstored_files(state)
     if ending is Ending.COMPLETE:
-        _complete(
-            driver, driver.site.common_outputs.lacking or paths.absent(str(request.work_dir), request.backward_common)
-        )
+        lacking = driver.site.common_outputs.lacking or paths.absent(str(request.work_dir), request.backward_common)
+        _complete(driver, [] if request.selection else lacking)
     session.record.add(entries.Ended(session.now(), ending))
     return _conclusion(driver, ending)
 
@@ -103,6 +103,7 @@ def _conclusion(driver: Driver, ending: Ending) -> Conclusion:
         name=state.name,
         held_back=sum(task.is_listed for task in state.cancelled),
         blocked=results.blocked_by_failure(state),
+        left_out=results.left_out(state),
     )
 
 
@@ -146,7 +147,7 @@ def _complete(driver: Driver, lacking: list[str]) -> None:
         set_success_file(driver, present=False)
         session.record.add(entries.Ended(session.now(), Ending.FAILED, has_asked=True))
         raise ChangeError(question)
-    if is_whole:
+    if is_whole and not session.request.selection:
         set_success_file(driver, present=True)
     cleaning, folder = session.request.options.clean, driver.site.target.folder
     if folder and folder.is_kept and cleaning is not Cleaning.NEVER:

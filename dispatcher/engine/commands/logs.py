@@ -13,7 +13,7 @@ from dispatcher.contexts import logbox
 from dispatcher.engine.files import log_offsets
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.errors import DispatcherError
-from dispatcher.helpers import shared_disk
+from dispatcher.helpers import paths, shared_disk
 from dispatcher.model import JobRef, Presence, Want
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.values import Phase, Stage
@@ -28,9 +28,7 @@ PIECE = 4 << 20
 def task_file(driver: Driver, task: TaskState, name: str, stream: str, offset: int) -> bytes | None:
     """The piece of a file in a task's folder that begins at an offset, or its last bytes; None if it cannot be seen."""
     target, limit = driver.site.target, PIECE if offset >= 0 else 0
-    came_home = name in dict(task.files) and task.phase in (Phase.COLLECTED, Phase.FAILED)
-    is_written_here = task.job is not None and not driver.site.holding.has_copies
-    if came_home or is_written_here:
+    if _is_in_the_work_dir(driver, task, name):
         return _piece_of(driver.session.request.work_dir / task.spec.folder / name, offset)
     is_remote = driver.state.ran_in_this_run(task)
     kept = Path(driver.site.holding.kept_log(task, name)) if task.job and name in task.spec.logs else None
@@ -47,6 +45,32 @@ def task_file(driver: Driver, task: TaskState, name: str, stream: str, offset: i
         return None
     want = Want(task.tree, task.spec.folder, (name,), task.tag, task.is_done, limit=limit)
     return target.outage.wait_out(lambda: target.context.peek(target.run, want, stream, offset))
+
+
+def _is_in_the_work_dir(driver: Driver, task: TaskState, name: str) -> bool:
+    came_home = name in dict(task.files) and task.phase in (Phase.COLLECTED, Phase.FAILED)
+    return came_home or (task.job is not None and not driver.site.holding.has_copies)
+
+
+def at_home(driver: Driver, task: TaskState, name: str) -> str | None:
+    """Where a task's file or log is on this machine, if it is."""
+    if _is_in_the_work_dir(driver, task, name):
+        path = f"{driver.session.request.work_dir}/{paths.join(task.spec.folder, name)}"
+    elif task.job and name in task.spec.logs:
+        path = driver.site.holding.kept_log(task, name)
+    else:
+        return None
+    return path if shared_disk.is_file(path) else None
+
+
+def end_at_home(driver: Driver, task: TaskState, name: str) -> bytes:
+    """The last whole lines that this version wrote there."""
+    if (path := at_home(driver, task, name)) is None:
+        return b""
+    read_from = functools.partial(_piece_of, Path(path))
+    start = log_offsets.start_of_own_part(driver.session.request.work_dir, task, name, read_from)
+    cut = shared_disk.status(path).st_size - TAIL_BLOCK
+    return (read_from(cut) or b"").partition(b"\n")[2] if cut > start else read_from(start) or b""
 
 
 def _piece_of(path: Path, offset: int) -> bytes | None:

@@ -52,7 +52,7 @@ class Plan:
 def foreseen(request: Request) -> Iterator[tuple[Driver, Reconciliation]]:
     """A driver whose state is what a run would start from. Nothing is written, here or there."""
     run.require_work_dir(request)
-    kin = choose_record.Kin(request.specs, not request.options.allow_overlaps)
+    kin = choose_record.Kin(request.whole_list or request.specs, not request.options.allow_overlaps)
     choice = choose_record.choose(request, kin)
     record = choice.record
     with run.driving(Session(request, record)) as driver:

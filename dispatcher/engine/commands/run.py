@@ -34,7 +34,7 @@ def opened(
         request.work_dir.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as held:
         with in_bulk():
-            kin = Kin(request.specs, not request.options.allow_overlaps)
+            kin = Kin(request.whole_list or request.specs, not request.options.allow_overlaps)
             choice = held.enter_context(choose_record.taking_up(request, kin))
             driver = held.enter_context(driving(Session(request, choice.record, clock), display))
             admission = Admission(driver, choice, kin)

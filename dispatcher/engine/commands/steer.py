@@ -134,7 +134,10 @@ def fetch_files(driver: Driver, task: TaskState, files: list[str]) -> list[Path]
     record, target, spec = driver.session.record, driver.site.target, task.spec
     name, leftovers = spec.name or spec.folder, target.context.leftovers
     if not driver.site.holding.has_copies:
-        raise ConfigError(f"{name} ran in place, so all that it made is in {record.work_dir / spec.folder}")
+        there = record.work_dir / spec.folder
+        if task.is_done and all(paths.covers(spec.flow.remote_outputs, each) for each in files):
+            return [there / found for each in files for found, _ in paths.expand(str(there), each)]
+        raise ConfigError(f"{name} ran in place, so all that it made is in {there}")
     if task.job is None or task.phase in (Phase.PENDING, Phase.LIVE):
         raise ConfigError(f"{name} has not ended; --partial copies its files as they are")
     ran_in = record.state.runs[task.run]
@@ -161,6 +164,8 @@ def fetch_files(driver: Driver, task: TaskState, files: list[str]) -> list[Path]
         if task.kept and (kept := target.context.kept) and folder == spec.folder:
             fetch = functools.partial(kept.get, target.run_named(""), task.kept, patterns, inbox)
             found.update(dict.fromkeys(target.outage.wait_out(fetch), 0))
+            for each in (each for each in found if not each.endswith("/")):
+                staying.note_copy(record, task.kept, each)
         for place in map(target.run_named, places if leftovers and unmatched(patterns, found) else ()):
             assert leftovers
             found.update(dict.fromkeys(target.outage.wait_out(functools.partial(leftovers.get, place, want, inbox)), 0))

@@ -17,6 +17,7 @@ from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.landing import Aside, Landing, Neighbourhood
 from dispatcher.engine.files.making_way import FAILURE_FILE, WayMaker
 from dispatcher.engine.files.sending import Sender
+from dispatcher.engine.ledger.scopes import written_by
 from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.engine.target import Target
 from dispatcher.errors import FileError, TryLaterError
@@ -25,7 +26,16 @@ from dispatcher.helpers.disk import disk_errors, make_folders
 from dispatcher.helpers.lookup import Listing
 from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import Cause, JobRef, Want
-from dispatcher.record.entries import Arrived, CheckpointsCollected, Collected, Entry, Finding, LogsCollected, Stayed
+from dispatcher.record.entries import (
+    Arrived,
+    Byproducts,
+    CheckpointsCollected,
+    Collected,
+    Entry,
+    Finding,
+    LogsCollected,
+    Stayed,
+)
 from dispatcher.record.last_words import tidied
 from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Failure, Files
@@ -71,6 +81,7 @@ class Downloader:
         undeclared = self._made_by([task for task in tasks if self._session.request.wants_all_of(task.spec)])
         wants = [self._want(task, undeclared.get(task, ())) for task in tasks]
         home: dict[TaskState, Files] = {}
+        byproducts: dict[str, int] = {}
         failures, (findings, new) = [], self._holding.books.audit.of(tasks)
         kept = staying.take(self._target, self._ledger, tasks)
         for task, got in zip(tasks, self._get_some(tasks, wants), strict=False):
@@ -81,6 +92,15 @@ class Downloader:
                 failures.append((task, Failure(Cause.LOST_OUTPUT, detail=lacking)))
             elif self._holding.has_copies:
                 home[task] = got.files
+                if (
+                    task in undeclared
+                    and self._holding.jobs_share_a_tree
+                    and not self._holding.books.scopes.is_alone(task)
+                ):
+                    own_names = {*task.spec.logs, *written_by(task.spec)}
+                    home[task] = tuple(each for each in got.files if each[0] in own_names)
+                    anyones = (each for each in got.files if each[0] not in own_names)
+                    byproducts.update((paths.join(task.spec.folder, name), mtime) for name, mtime in anyones)
             else:
                 own = self._written_by(task, findings.get(task, Finding()), got.files)
                 if old := self._not_written(task, got.files, own):
@@ -91,6 +111,8 @@ class Downloader:
         if kept := {task: result for task, result in kept.items() if task in home}:
             staying.set_copies_aside(self._session, self.way.superseded, kept)
             new.append(Stayed({task.uid: result for task, result in kept.items()}))
+        if byproducts:
+            new.append(Byproducts(byproducts))
         if home:
             new.append(Collected({task.uid: files for task, files in home.items()}))
         return Haul(new, failures)
@@ -129,6 +151,8 @@ class Downloader:
         if not self._holding.has_copies:
             return task.spec.results
         coming = (name for name in task.spec.results if name not in task.spec.flow.remote_outputs)
+        if task.spec.once and self._session.request.wants_all_of(task.spec):
+            return task.spec.logs  # They may be all that it makes.
         return (*coming, *(name for name in task.spec.logs if name in at_home))
 
     def _made_by(self, tasks: list[TaskState]) -> Mapping[TaskState, Sequence[str]]:
@@ -144,9 +168,22 @@ class Downloader:
         for held in leftovers.survey(self._target.run, starts):
             tree, _, path = held.name.partition("/")
             if not (path in self._logs or paths.is_in_ours(path) or is_copied_to(held, f"{self._work_dir}/{path}")):
-                task = next(owners[tree, folder] for folder in paths.above(path) if (tree, folder) in owners)
+                task = self._named_by.get((tree, path)) or next(
+                    owners[tree, folder] for folder in paths.above(path) if (tree, folder) in owners
+                )
                 made[task][path.removeprefix(paths.join(task.spec.folder, ""))] = None
         return {task: list(names) for task, names in made.items()}
+
+    @until_next_admission
+    def _named_by(self) -> dict[tuple[str, str], TaskState]:
+        """In folders that tasks share, by tree and path: the one task whose command says that it writes that file."""
+        found: dict[tuple[str, str], list[TaskState]] = defaultdict(list)
+        for task in (
+            each for each in list(self._session.state.listed) if self._session.request.wants_all_of(each.spec)
+        ):
+            for name in written_by(task.spec) if task.spec.folder in self._session.shared_folders else ():
+                found[layout.tree(task.tree), paths.join(task.spec.folder, name)].append(task)
+        return {key: tasks[0] for key, tasks in found.items() if len(tasks) == 1}
 
     @until_next_admission
     def _logs(self) -> set[str]:

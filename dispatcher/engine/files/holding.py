@@ -50,7 +50,7 @@ class Holding:
         return Member(
             tag=task.tag,
             spec=spec,
-            position=task.index,
+            position=session.request.index_of(task.index),
             attempt=task.attempts + 1,
             shared=spec.folder in session.shared_folders,
             seconds=pools.length_of(task),

@@ -186,6 +186,8 @@ class WayMaker:
             return False
         if at_once and task.attempt and self._session.request.retries_in_its_folder(spec) and not task.tag_number:
             return False  # It goes on, although its marks have been cleaned away.
+        if at_once and shared_disk.is_link(self._work_dir / path):
+            return True  # The time that it was recorded with is its target's.
         found = self._ledger.classify(path, task)
         return found.is_own or (found.kind is Kind.EDITED and at_once and paths.covers(spec.writes, name))
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from dispatcher.engine.files.superseded import Superseded
 from dispatcher.engine.ledger.ledger import Ledger
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target, run_prefixes
 from dispatcher.errors import ConfigError
-from dispatcher.helpers import log, paths
+from dispatcher.helpers import log, paths, shared_disk
+from dispatcher.helpers.digests import fingerprint
 from dispatcher.helpers.disk import disk_errors, is_same_time
 from dispatcher.model import KeptResult, Want
+from dispatcher.record.record import Record
 from dispatcher.record.rows import TaskState
 
 
@@ -25,19 +29,36 @@ def take(target: Target, ledger: Ledger, all_tasks: Iterable[TaskState]) -> dict
     return dict(zip(tasks, kept.take(target.run, wants, earlier), strict=True))
 
 
+def is_a_copy(record: Record, result: KeptResult, name: str, status: os.stat_result) -> bool:
+    """Of a file at home."""
+    facts = ((size, time) for each, size, time in result.files if each == name)
+    is_alike = any(size == status.st_size and is_same_time(time, status.st_mtime_ns) for size, time in facts)
+    return is_alike or shared_disk.is_file(_receipt(record, result, name, status))
+
+
+def note_copy(record: Record, result: KeptResult, name: str) -> None:
+    """A store does not tell the sizes and times of its files, and `fetch` does not write to the journal."""
+    with disk_errors(record.folder):
+        receipt = _receipt(record, result, name, shared_disk.status(record.work_dir / result.folder / name))
+        receipt.parent.mkdir(exist_ok=True)
+        receipt.touch()
+
+
+def _receipt(record: Record, result: KeptResult, name: str, status: os.stat_result) -> Path:
+    return record.folder / "fetched" / fingerprint([result.tag, name, status.st_size, status.st_mtime_ns])
+
+
 def set_copies_aside(session: Session, superseded: Superseded, results: dict[TaskState, KeptResult]) -> None:
     """What was fetched of an earlier result, or has such a name, would pass for the present one."""
     moved = []
     with disk_errors(session.request.work_dir):
         for task, result in results.items():
-            folder, facts = f"{session.request.work_dir}/{result.folder}", {each[0]: each for each in result.files}
+            folder = f"{session.request.work_dir}/{result.folder}"
             inputs = {each.path for each in task.spec.inputs}
             for name, status in dict(
                 each for pattern in task.spec.flow.remote_outputs for each in paths.expand(folder, pattern)
             ).items():
-                _, size, time = facts.get(name, ("", -1, 0))
-                is_a_copy = size == status.st_size and is_same_time(time, status.st_mtime_ns)
-                if not (is_a_copy or name.endswith("/") or name in inputs):
+                if not (name.endswith("/") or name in inputs or is_a_copy(session.record, result, name, status)):
                     moved.append(path := paths.join(result.folder, name))
                     superseded.take(path)
     if moved:

@@ -123,6 +123,9 @@ class Audit:
         scripts, messages = {posixpath.normpath(word) for word in mentions_in(spec.steps).run}, log.files_in_use()
         for name in sorted(attempt.after - inputs):
             status = status_of(f"{folder}/{name}")
+            is_added = attempt.before is not None and name not in attempt.before
+            if status is None and is_added and shared_disk.is_link(f"{folder}/{name}"):
+                made[name] = EDITED_SINCE  # It leads nowhere, so it has no time.
             if status is None or (status.st_dev, status.st_ino) in messages or paths.is_facade_log(name):
                 continue
             if paths.covers(request.backward_common, paths.join(spec.folder, name)) and not paths.covers(

@@ -103,7 +103,7 @@ class Noticer:
         """The same file or value as it is now, which costs one `stat` if it is untouched. None if it is gone."""
         if file.size == A_VALUE:
             values = {each.path: each for each in self._values(profile)}
-            return _value(INDEX, str(index)) if file.path == INDEX else values.get(file.path, file)
+            return self._index(index) if file.path == INDEX else values.get(file.path, file)
         status = status_of(os.path.join(self._root, file.path))
         if status is None or not stat.S_ISREG(status.st_mode):
             return None
@@ -113,7 +113,7 @@ class Noticer:
 
     def _lists_of(self, task: TaskState, spec: TaskSpec, index: int) -> Iterator[tuple[str, tuple[Input, ...]]]:
         text = "\n".join(spec.steps)
-        own = [_value(INDEX, str(index))] if INDEX[1:] in text else []
+        own = [self._index(index)] if INDEX[1:] in text else []
         if self._context.in_place or (self._context.nearby and re.search(r"(?<![\w.])[/~$]", text)):
             named = self._named(mentions_in(spec.steps), spec.folder, spec.needs.profile)
             own += [
@@ -130,6 +130,9 @@ class Noticer:
             )
         if own:
             yield _keyed(tuple(own))
+
+    def _index(self, position: int) -> Input:
+        return _value(INDEX, str(self._session.request.index_of(position)))
 
     def _of_profile(self, profile: str) -> tuple[str, tuple[Input, ...]]:
         if profile not in self._shared_lists:

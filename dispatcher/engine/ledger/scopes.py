@@ -49,7 +49,7 @@ class Scopes:
         own = [
             each for each in (*spec.results, *spec.checkpoints) if each not in spec.logs and self._is_own(task, each)
         ]
-        own += [name for name in _written_by(spec) if name not in own and self._is_own(task, name)]
+        own += [name for name in written_by(spec) if name not in own and self._is_own(task, name)]
         own = list(dict.fromkeys([*own, *self._behind_links(spec, own)]))
         return (*own, *(each.path for each in spec.inputs if not each.path.endswith("/")))
 
@@ -97,10 +97,11 @@ class Scopes:
         return Counter(
             paths.join(spec.folder, name)
             for spec in sharing
-            for name in {*spec.results, *spec.checkpoints, *_written_by(spec)}
+            for name in {*spec.results, *spec.checkpoints, *written_by(spec)}
         )
 
 
-def _written_by(spec: TaskSpec) -> list[str]:
+def written_by(spec: TaskSpec) -> list[str]:
     """The plain names in its folder that its command writes to."""
-    return sorted(word for word in mentions_in(spec.steps).written if _PLAIN.fullmatch(word) and word not in spec.logs)
+    names = {word.removeprefix("./") for word in mentions_in(spec.steps).written}
+    return sorted(name for name in names if _PLAIN.fullmatch(name) and name not in spec.logs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import NamedTuple
 
 from dispatcher.engine.files.holding import Holding
@@ -54,7 +55,8 @@ class Afresh:
         """For a version that has not been submitted."""
         if self._answer:
             return None
-        if forerunner and not self._options.rerun and is_a_catch_all(spec.results):
+        takes_all = is_a_catch_all(spec.results) or not spec.results
+        if forerunner and takes_all and not self._options.rerun and not _is_an_edited_row(forerunner.spec, spec):
             advice = "With 'keep' it is a later stage, which may read those. With 'rerun' they are set aside first"
             return Question("its command is new, and would find the results of the one before", advice)
         if names := unknown_work(spec, old or forerunner, self._request, self._holding):
@@ -69,6 +71,12 @@ class Afresh:
         """Most files that a task writes over, such as the log of a trial by hand, it does not read."""
         mentions = mentions_in(task.spec.steps)
         return is_among((*mentions.read, *mentions.appended), name) or self._undeclared.has_grown(task, name)
+
+
+def _is_an_edited_row(old: TaskSpec, new: TaskSpec) -> bool:
+    """Other parameters explain the other command."""
+    before, now = (dict(json.loads(each.params or "{}")) for each in (old, new))
+    return before != now and before.keys() == now.keys()
 
 
 def _without_a_copy(names: list[str]) -> Question:

@@ -28,6 +28,7 @@ from dispatcher.record import results
 from dispatcher.record.entries import Row
 from dispatcher.record.rows import Stock, TaskState
 from dispatcher.record.values import Cancel, Ending, Phase
+from dispatcher.resources import allocation_digest
 
 UNCLEAR = "'rerun' has the task read it as it is now. If the task writes to it itself, name it in backward_files too"
 _UNDER_WAY = (Phase.LIVE, Phase.FINISHED)
@@ -78,6 +79,7 @@ class _Case:
     as_kept: TaskSpec  # How the old version would be described if it stays.
     changes: Changes
     change_is_accepted: bool = False
+    is_left_alone: bool = False
 
     def replace(self, reason: str) -> Decision:
         return Decision(Treatment.RUN, reason, self.as_new, self.old.is_done)
@@ -95,6 +97,7 @@ class Circumstances(NamedTuple):
     moving: bool  # To another machine.
     stock: Stock
     upstream: Upstream
+    left_out: set[TaskState]  # By `only`.
 
 
 class Decider:
@@ -102,9 +105,8 @@ class Decider:
 
     def __init__(self, session: Session, holding: Holding, circumstances: Circumstances) -> None:
         self.request, self.state, self.holding, self.before = session.request, session.state, holding, session.before
-        self.scan, olds, self._forerunners, products, self.failed_before, self.moving, self.stock, self.upstream = (
-            circumstances
-        )
+        self.scan, olds, self._forerunners, products, self.failed_before, self.moving, self.stock = circumstances[:7]
+        self.upstream = circumstances.upstream
         self.answer, ledger = self.request.options.on_change, holding.books.ledger
         ours = {*olds, *self.state.listed[: session.admitted]}
         self.unlisted = [task for task in self.state.tasks.values() if task not in ours]
@@ -116,7 +118,8 @@ class Decider:
         self.undeclared = Undeclared(session, holding, products)
         self.afresh = Afresh(session, holding, self.undeclared)
         self.results = Results(session, ledger, products, holding.has_copies)
-        self.rivals = Rivals(unfinished, elsewhere, self.request.options)
+        rivals = (task for task in unfinished if task not in circumstances.left_out)
+        self.rivals = Rivals(rivals, elsewhere, self.request.options)
         settings = self.before.settings
         self.resources_changed = settings is None or self.request.resources.serialize() != settings.resources
         self.is_polling = self.request.options.exit_on_submit and (
@@ -177,6 +180,7 @@ class Decider:
             or self._if_result_is_gone(case)
             or self._if_part_is_gone(case)
             or self._if_noticed_changed(case)
+            or self._if_failure_is_left_alone(case)
             or self._if_it_cannot_start_afresh(case)
             or self._keep_old_version(case)
         )
@@ -214,7 +218,8 @@ class Decider:
         if case.old.is_asked_again:
             return case.replace("it was asked for again")
         # A `rerun` that was interrupted goes on, instead of throwing its own work away.
-        return case.replace("rerun was asked for") if self.request.options.rerun and not self.before.forced else None
+        is_forced = self.request.options.rerun and not self.before.forced and case.index not in self.request.only_needed
+        return case.replace("rerun was asked for") if is_forced else None
 
     def _if_upstream_changed(self, case: _Case) -> Decision | None:
         """Also if it is a producer that has to give another result, which no version does."""
@@ -225,6 +230,7 @@ class Decider:
         if not reason and old.first_uid in self.state.consumers and not old.cancel:
             is_due = case.phase is not Phase.FAILED or (old in self.failed_before and not self.is_polling)
             is_left_behind = old.is_done and case.phase is Phase.PENDING
+            is_due = is_due and not (case.phase is Phase.FAILED and self.request.options.skip_failed)
             if is_due and (is_left_behind or pipeline.has_lost_its_result(self.state, old)):
                 reason = "its result does not count any more"
         if not reason and spec.outputs == old.spec.outputs and spec.flow.remote_outputs != old.spec.flow.remote_outputs:
@@ -270,6 +276,23 @@ class Decider:
                 return Decision(Treatment.ASK, reason, advice=advice) if asks else case.replace(reason)
         return None
 
+    def _if_failure_is_left_alone(self, case: _Case) -> Decision | None:
+        old = case.old
+        if case.phase is not Phase.FAILED or not self.request.options.skip_failed or results.is_cancelled(old):
+            return None
+        is_in_another_setting = old.job and (old.env != self._env_of(case.as_kept) or self._has_other_allocation(old))
+        if is_in_another_setting or self.moving or self.undeclared.changed(old, case.as_kept, case.index):
+            return None
+        case.is_left_alone = True
+        return self._keep_old_version(case)
+
+    def _has_other_allocation(self, task: TaskState) -> bool:
+        resources = self.request.all_resources.get(task.spec.needs.profile)
+        return (
+            resources is None
+            or allocation_digest(resources.serialize()) != self.state.jobs[task.job or ""].raised.allocation
+        )
+
     def _if_it_cannot_start_afresh(self, case: _Case) -> Decision | None:
         if case.phase is Phase.LIVE or not (question := self.afresh.question_before_a_retry(case.old)):
             return None
@@ -289,7 +312,7 @@ class Decider:
         old = case.old
         if case.phase is not Phase.COLLECTED:
             return None
-        if not old.spec.results and self.is_of_a_completed_run(old):
+        if not (old.spec.results or case.as_kept.once) and self.is_of_a_completed_run(old):
             return case.replace("it declares no outputs")
         if unwritten := self._never_written(old):
             if not self.request.allows_absent_outputs or not old.files:  # With no file, nothing shows that it ran.
@@ -363,6 +386,8 @@ class Decider:
                 Treatment.RUN, "the machine has changed, and it is left behind on the old one", repeats=old.is_done
             )
         needs_differ = spec.needs.of_its_job != old.spec.needs.of_its_job
+        if case.is_left_alone and not needs_differ and not case.change_is_accepted:
+            return Decision(Treatment.FAILED, "it failed, and has not changed")
         mended = self.resources_changed or self.moving or needs_differ or case.change_is_accepted
         return self._renew(old, case.phase, mended) or _AS_IT_STANDS[case.phase]
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.ledger.ledger import Kind
+from dispatcher.engine.ledger.ledger import Kind, is_as_hashed
 from dispatcher.engine.request import Request
 from dispatcher.engine.resume import hashes
 from dispatcher.engine.resume.products import Products, is_only_swept_in
@@ -20,7 +20,7 @@ from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.entries import Finding
 from dispatcher.record.rows import TaskState
-from dispatcher.record.values import GONE, Ending, Files
+from dispatcher.record.values import GONE, Ending, Files, Phase
 
 
 @dataclass(slots=True)
@@ -52,8 +52,10 @@ class Edits:
                     posixpath.normpath(paths.join(spec.folder, name)) if name.startswith("../") else name
                 )
         for name, before, file in _differences(spec.inputs, now.inputs):
-            if name in doubts or (file is None and self._is_fed(now, paths.join(spec.folder, name))):
+            if name in doubts or (file is None and self._is_fed(now, paths.join(spec.folder, name), before)):
                 continue
+            if _is_only_named(now, name) and not before and task.phase not in (Phase.PENDING, Phase.FAILED):
+                continue  # It has done without, or has made it.
             if name in rewrote and _is_as_left(self._request, task, name, rewrote[name]):
                 found.rewritten.append(name)
             else:
@@ -70,17 +72,21 @@ class Edits:
         found = Changes([name for name, _, _ in _differences(spec.flow.remote, now.flow.remote)])
         for path, before, file in _differences(spec.flow.inputs, now.flow.inputs):
             what = self._ledger.classify(path, None)
-            if file and what.kind is Kind.USERS and what.writing:
+            is_put_back = not file and what.kind is Kind.OTHERS and not self._is_fed(now, path, before)
+            if is_put_back or (file and what.kind is Kind.USERS and what.writing):
                 found.edited.append(path)
-            elif file or not self._is_fed(now, path):
+            elif file or not self._is_fed(now, path, before):
                 self._judge(found, None, now.flow.outer, path, before, file, now.flow.inputs)
         return found
 
-    def _is_fed(self, spec: TaskSpec, path: str) -> bool:
-        """Whether what was an input is now a producer's result. Its feed then says whether it is the same."""
+    def _is_fed(self, spec: TaskSpec, path: str, before: Input | None) -> bool:
+        """Whether what was an input is now a producer's result, with the same content."""
         what = self._ledger.classify(path, None) if spec.flow.feeds else None
         writer = what.writer if what and what.kind is Kind.OTHERS else None
-        return writer is not None and any(feed.task == writer.first_uid for feed in spec.flow.feeds)
+        is_a_result = writer is not None and any(feed.task == writer.first_uid for feed in spec.flow.feeds)
+        if is_a_result and before and before.digest:
+            return is_as_hashed(f"{self._request.work_dir}/{path}", [before])
+        return is_a_result
 
     def in_tree(self, tree: str) -> Changes:
         if tree not in self._in_trees:
@@ -145,6 +151,10 @@ def own_rewritings(task: TaskState, request: Request, with_unclear: bool = True)
     """The user's files that an attempt has changed, or may have, and that are still as it left them."""
     changed: Files = (*task.rewrote, *(each for each in task.doubts if each[1] and with_unclear))
     return [name for name, time in changed if not paths.is_cache(name) and _is_as_left(request, task, name, time)]
+
+
+def _is_only_named(spec: TaskSpec, name: str) -> bool:
+    return spec.forwards_named and not paths.covers(spec.forward, name)
 
 
 def _is_as_left(request: Request, task: TaskState, name: str, time: int) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from dispatcher.engine.ledger.audit import EDITED_SINCE
 from dispatcher.engine.ledger.ledger import Kind, Ledger, Role
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.session import Session
@@ -23,7 +24,7 @@ class Results:
 
     def fault_in_own_files(self, task: TaskState) -> str:
         spec = task.spec
-        for name, mtime in task.files:
+        for name, mtime in task.files + self._made_in_place(task):
             is_log = name in spec.logs
             if is_log and not paths.covers(spec.results, name):
                 continue  # It came along only to replace that of a failure.
@@ -31,6 +32,15 @@ class Results:
             if fault := self._fault(task, paths.join(spec.folder, name), 0 if is_log else mtime):
                 return fault.format(name)
         return ""
+
+    def _made_in_place(self, task: TaskState) -> Files:
+        """By a task whose result is all that it made. With copies, those are its files."""
+        counts = task.spec.once and not task.files and self._request.wants_all_of(task.spec) and not self._has_copies
+        return (
+            tuple(each for each in task.made if each[1] > EDITED_SINCE and not paths.is_cache(each[0]))
+            if counts
+            else ()
+        )
 
     def fault_in_part(self, task: TaskState) -> str:
         """Of the common outputs, once that has come home."""

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from dispatcher.engine.ledger.audit import is_a_catch_all
-from dispatcher.engine.request import OnChange, Options
+from dispatcher.engine.request import OnChange, Options, Request
 from dispatcher.engine.rules.overlap import Writers
 from dispatcher.helpers import paths
 from dispatcher.model import TaskSpec
@@ -17,10 +17,20 @@ from dispatcher.script.layout import TaskEnd
 LONGEST_COMMAND = 60
 
 
-def match(specs: Sequence[TaskSpec], recorded: Sequence[TaskState], options: Options) -> list[TaskState | None]:
-    """Each one's recorded version, or else the task in its folder whose place it takes, or may be said to."""
+def match(
+    specs: Sequence[TaskSpec], recorded: Sequence[TaskState], options: Options, start: int = 0
+) -> list[TaskState | None]:
+    """Each one's recorded version, or else the task in its folder whose place it takes, or may be said to.
+
+    `start` is the index of the first.
+    """
     olds: list[TaskState | None] = [None] * len(specs)
     free = dict.fromkeys(recorded)
+    for task in recorded:  # Of twins, each keeps its place.
+        place = task.last_index - start
+        if 0 <= place < len(specs) and olds[place] is None and _is_alike(specs[place], task.spec):
+            olds[place] = task
+            del free[task]
 
     def pair_by(name: Callable[[TaskSpec], Hashable]) -> None:
         named: dict[Hashable, list[TaskState]] = defaultdict(list)
@@ -47,6 +57,26 @@ def match(specs: Sequence[TaskSpec], recorded: Sequence[TaskState], options: Opt
     return olds
 
 
+def _is_alike(one: TaskSpec, other: TaskSpec) -> bool:
+    """In folder, command, files and logs."""
+    return one[:6] == other[:6]
+
+
+def match_some(
+    request: Request, specs: Sequence[TaskSpec], recorded: Sequence[TaskState], start: int
+) -> tuple[list[TaskState | None], set[TaskState]]:
+    """As `match`. It also returns the recorded versions of the tasks that `only` has left out."""
+    if not request.selection:
+        return match(specs, recorded, request.options, start), set()
+    if not request.whole_list:
+        listed = sorted((task for task in recorded if task.is_listed), key=lambda task: task.index)
+        olds = match(specs, listed, request.options, start=request.selection.total)  # By their order alone.
+        return olds, set(recorded).difference(listed)
+    of_all = match(request.whole_list, recorded, request.options)
+    olds = [of_all[index] for index in request.selection.indices]
+    return olds, set(filter(None, of_all)).difference(olds)
+
+
 def forerunners(
     specs: Sequence[TaskSpec],
     olds: Sequence[TaskState | None],
@@ -66,7 +96,7 @@ def forerunners(
         spec, written = task.spec, dict(task.files + task.rewrote)
         is_one_of_a_chain = any(each.path in written for each in spec.inputs if each.path in spec.results)
         is_out_of_sight = has_copies and is_a_catch_all(spec.results) and not is_a_catch_all(spec.forward)
-        if spec.results and not is_one_of_a_chain and not is_out_of_sight:
+        if (spec.results or (spec.once and spec.params)) and not is_one_of_a_chain and not is_out_of_sight:
             home[spec.folder, spec.forward, spec.results] = task
     in_folder = Counter(spec.folder for spec in specs) if home else Counter()
     found = ((index, home.get((specs[index].folder, specs[index].forward, specs[index].results))) for index in new)
@@ -78,7 +108,7 @@ def forerunners(
 
 
 def _has_patterns(spec: TaskSpec) -> bool:
-    return any(each == "." or paths.is_glob(each) for each in spec.results)
+    return not spec.results or any(each == "." or paths.is_glob(each) for each in spec.results)
 
 
 def has_work_at_stake(task: TaskState, phase: Phase) -> bool:

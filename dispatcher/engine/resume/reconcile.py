@@ -128,8 +128,9 @@ class _Reconciler:
             found += self._add(fresh, uids)
         for env, rows in decider.amended.items():
             found += [entries.TasksAmended(batch, env=env) for batch in Row.batches(rows)]
-        if uids != [task.uid for task in self.state.listed[self.start :]]:
-            found.append(entries.Listed(uids, self.start))
+        selection = self.request.selection
+        if uids != [task.uid for task in self.state.listed[self.start :]] or selection != self.state.selection:
+            found.append(entries.Listed(uids, self.start, selection.indices if selection else ()))
         if decider.renewed:
             found.append(entries.Renewed(decider.renewed))
         if decider.uncollected:
@@ -156,6 +157,7 @@ class _Reconciler:
     def _is_earlier_stage(self, decisions: list[Decision]) -> bool:
         if (
             self.start
+            or self.request.selection
             or self.state.ending is Ending.COMPLETE
             or self.decider.parts_due
             or self.decider.amended.keys() - {None}

@@ -6,11 +6,15 @@ import contextlib
 import functools
 import itertools
 import os
+import posixpath
+import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dispatcher.engine.files.holding import Holding
+from dispatcher.engine.ledger.audit import is_declared
 from dispatcher.engine.ledger.digests import Hasher, is_untouched
+from dispatcher.engine.ledger.ledger import Kind
 from dispatcher.engine.resume.fed import Fed, Producer, Whose
 from dispatcher.engine.resume.links import Links
 from dispatcher.engine.resume.products import Products
@@ -20,10 +24,13 @@ from dispatcher.errors import ConfigError, MissingFileError
 from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.helpers.disk import disk_errors
 from dispatcher.helpers.lookup import Globber
+from dispatcher.helpers.mentions import mentions_in
 from dispatcher.model import NO_FLOW, Input, TaskSpec
 from dispatcher.record.rows import TaskState
 
 _MOST_NAMED = 10
+_LONGEST_NAME = 255
+_IS_ELSEWHERE = re.compile(r"^([/~]|\.\.?(/|$)|\*+$)|[$\0]")  # Or is everything.
 
 
 @dataclass
@@ -91,7 +98,7 @@ class Reader:
         trusts_stamps: bool = True,
     ) -> None:
         """`specs` are all that it will be asked about."""
-        self._ledger = holding.books.ledger
+        self._record, self._ledger = session.record, holding.books.ledger
         self._remote = holding.supplies.remote_inputs({path for spec in specs for path in spec.flow.remote_inputs})
         self._request, self._state, self._products = session.request, session.state, products
         self._root, self._context = str(session.request.work_dir), session.request.machine.context
@@ -113,20 +120,48 @@ class Reader:
         """With its inputs. The producers are to fill the patterns that are `made`."""
         before = {each.path: each for each in old.spec.inputs} if old else {}
         if producers or spec.flow != NO_FLOW:
-            return self._with_flow(spec, old, before, Fed(self._ledger, self._products, producers), made)
+            return self._with_flow(spec, old, before, Fed(self._record, self._ledger, self._products, producers), made)
         inputs, lacking = self._inputs(
             spec.folder, spec.forward, before, functools.partial(self._products.of_task, spec, old)
         )
+        inputs = self._with_named(spec, old, inputs, before) if spec.forwards_named else inputs
         return spec._replace(inputs=inputs), lacking and self._words_for(lacking, spec.folder)
+
+    def _with_named(
+        self, spec: TaskSpec, old: TaskState | None, declared: tuple[Input, ...], before: Mapping[str, Input]
+    ) -> tuple[Input, ...]:
+        """And the folders on the way to what its command names. In place, files are noticed instead."""
+        mentions, base = mentions_in(spec.steps), f"{self._root}/{spec.folder}"
+        if self._context.in_place:
+            words = [name for name in before if not name.endswith("/")]
+            folders = [name for name in before if name.endswith("/")]
+        else:
+            words = _within_the_folder((*mentions.read, *sorted(mentions.appended)))
+            ways = (paths.above(paths.head_of(each)) for each in (*words, *_within_the_folder(mentions.written)))
+            folders = [f"{each}/" for way in ways for each in way if each not in ("", ".")]
+        is_a_product = functools.partial(self._products.of_task, spec, old)
+        found = {name: Input(name, "", 0, 0, False) for name in folders if shared_disk.is_folder(f"{base}/{name}")}
+        for file in self._inputs(spec.folder, words, before, is_a_product)[0]:
+            status = shared_disk.status(f"{base}/{file.path}")
+            if file.path in before or not (old and old.job and is_a_product(file.path, status)):
+                found[file.path] = file
+        found.update((each.path, each) for each in declared)
+        return tuple(found[name] for name in sorted(found))
 
     def _with_flow(
         self, spec: TaskSpec, old: TaskState | None, before: Mapping[str, Input], fed: Fed, made: Container[str]
     ) -> tuple[TaskSpec, str | None]:
         beyond, found = {each.path: each for each in old.spec.flow.inputs} if old else {}, dict[str, Input]()
+        words: list[str] = []
 
         def is_fed(path: str, status: os.stat_result) -> bool:
             if (whose := fed.whose(path, status)) is Whose.EDITED:
                 found[path] = self._input(".", path, status, beyond.get(path))
+            elif whose is Whose.NO_COPY:
+                words.append(
+                    f"{path} is a remote output, and what is here is no copy of it. Tasks read the machine's, so move "
+                    "this one away, or have the file come home with backward_files"
+                )
             return whose is not Whose.USERS
 
         def is_a_product(name: str, status: os.stat_result) -> bool:
@@ -139,17 +174,30 @@ class Reader:
             )
 
         inputs, lacking = self._inputs(spec.folder, spec.forward, before, is_a_product, is_fed, made)
+        inputs = self._with_named(spec, old, inputs, before) if spec.forwards_named else inputs
         outer, absent = self._inputs(".", spec.flow.outer, beyond, self._products.of_any_task, is_fed, made)
         found.update((each.path, each) for each in outer if each.digest)
         remote = tuple(self._remote[path] for path in spec.flow.remote_inputs if path in self._remote)
         flow = spec.flow._replace(inputs=tuple(found[path] for path in sorted(found)), remote=remote)
-        words = [self._words_for(each, folder) for each, folder in ((lacking, spec.folder), (absent, ".")) if each]
+        words += filter(None, (self._if_half_made(each.path) for each in outer if each.digest))
+        words += [self._words_for(each, folder) for each, folder in ((lacking, spec.folder), (absent, ".")) if each]
         words += [
             f"remote input {path} is not on the machine, or has no files"
             for path in flow.remote_inputs
             if path not in self._remote
         ]
         return spec._replace(inputs=inputs, flow=flow), next(iter(words), None)
+
+    def _if_half_made(self, path: str) -> str:
+        found = self._ledger.classify(path, None)
+        if found.kind is not Kind.OTHERS or not (task := found.writer) or task.is_done:
+            return ""
+        if not is_declared(
+            task.spec._replace(outlog=None, errlog=None), path.removeprefix(paths.join(task.spec.folder, ""))
+        ):
+            return ""
+        name = task.spec.name or task.spec.folder
+        return f"its input {path} is from {name}, which has not succeeded. List that task, remove the file, or touch it"
 
     def _words_for(self, pattern: str, folder: str) -> str:
         unmade = ", and no task makes it" if self._request.is_pipeline or folder == "." else ""
@@ -222,6 +270,11 @@ class Reader:
                 (paths.join(task.spec.folder, each.path), each) for each in task.spec.inputs if each.size > 4096
             )
         return found
+
+
+def _within_the_folder(words: Iterable[str]) -> list[str]:
+    names = (posixpath.normpath(word) for word in words if word and len(os.fsencode(word)) <= _LONGEST_NAME)
+    return [name for name in names if not (_IS_ELSEWHERE.search(name) or paths.is_in_ours(name))]
 
 
 def _folders_of(names: Iterable[str]) -> set[str]:

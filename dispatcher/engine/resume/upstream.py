@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dispatcher.engine.files import staying
 from dispatcher.engine.ledger.ledger import is_as_hashed
 from dispatcher.engine.resume.fed import Producer
-from dispatcher.engine.rules import graph
+from dispatcher.engine.rules import graph, pipeline
 from dispatcher.engine.rules.overlap import Writers
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
@@ -51,6 +51,7 @@ class Upstream:
             task
             for task in sorted(found, key=lambda task: task.id)
             if not any(writers.overlapping(task.spec))
+            and shared_disk.is_folder(self._root / task.spec.folder)
             and all(shared_disk.is_there(self._root / task.spec.folder / name) for name, _ in task.files)
         ]
 
@@ -80,7 +81,10 @@ class Upstream:
             old = self._tasks[producer]
             uid = old.uid if old and not self._start <= producer < self._end else uids[producer - self._start]
             feeds.append(Feed(old.first_uid if old else uid, uid, names))
-        return spec.with_feeds(feeds) if feeds else spec
+        if not feeds:
+            return spec
+        remade = ((self._specs[each], names) for each, names in self._graph.ties[position] if each in self._causes)
+        return pipeline.without_edits(spec, remade).with_feeds(feeds)
 
     # Decisions, which are made in `order`.
 

@@ -8,7 +8,7 @@ import graphlib
 import itertools
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dispatcher.config.checking import suggestion
@@ -42,10 +42,12 @@ def of(specs: Sequence[TaskSpec], infers: bool = True) -> Graph:
         if spec.flow is NO_FLOW and spec.folder not in shared:
             continue
         found = {pattern: finder.makers_of(pattern, spec.folder) for pattern in spec.flow.outer if infers}
+        named = [finder.named(name, index) for name in spec.flow.after]
         for pattern in spec.forward if spec.folder in shared else ():
-            found[paths.pattern_in(spec.folder, pattern)] = finder.neighbours_making(pattern, spec)
+            earlier = {tie.producer for each in named for tie in each}
+            found[paths.pattern_in(spec.folder, pattern)] = finder.neighbours_making(pattern, spec, earlier)
         found = {pattern: others for pattern, each in found.items() if (others := _without(index, each))}
-        if merged := _merged([*found.values(), *(finder.named(name, index) for name in spec.flow.after)]):
+        if merged := _merged([*found.values(), *named]):
             ties[index], made[index] = merged, tuple(found)
     return Graph(ties, made, _in_order(specs, ties) if ties else range(len(specs)))
 
@@ -63,9 +65,15 @@ class _Finder:
         is_own = [self._specs[tie.producer].folder == folder and _is_a_pattern(tie.names[0]) for tie in ties]
         return tuple(tie for tie, skip in zip(ties, is_own, strict=True) if not skip) if any(is_own) else ties
 
-    def neighbours_making(self, pattern: str, spec: TaskSpec) -> tuple[Tie, ...]:
-        """For an input in the task's own folder. Tasks that list the same pattern of outputs each have their own."""
+    def neighbours_making(self, pattern: str, spec: TaskSpec, earlier: Collection[int]) -> tuple[Tie, ...]:
+        """For an input in the task's own folder. Tasks that list the same pattern of outputs each have their own.
+
+        Of the tasks that it is said to come after, the `earlier`, patterns count too.
+        """
         ties = self._beside(spec.folder, pattern)
+        if earlier:
+            all_ties = self._matching(paths.pattern_in(spec.folder, pattern))
+            ties += tuple(tie for tie in all_ties if tie.producer in earlier and tie.names[0] not in paths.CATCH_ALLS)
         return tuple(tie for tie in ties if not (_is_a_pattern(tie.names[0]) and tie.names[0] in spec.results))
 
     def named(self, name: str | int, index: int) -> tuple[Tie, ...]:

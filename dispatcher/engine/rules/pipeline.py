@@ -12,7 +12,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dispatcher.engine.rules import retries
 from dispatcher.engine.rules.policy import Traits
 from dispatcher.helpers import paths
-from dispatcher.model import Cause, Feed, Input
+from dispatcher.helpers.lookup import Patterns
+from dispatcher.model import Cause, Feed, Input, TaskSpec
 from dispatcher.record import stages
 from dispatcher.record.entries import Row, Verdict
 from dispatcher.record.rows import TaskState
@@ -50,6 +51,15 @@ def _inputs_among(task: TaskState, producer: TaskState, feed: Feed) -> Iterator[
             return
         if paths.covers(feed.names, inputs[position].path[len(prefix) :]):
             yield inputs[position]
+
+
+def without_edits(spec: TaskSpec, remade: Iterable[tuple[TaskSpec, tuple[str, ...]]]) -> TaskSpec:
+    """For a new version. Edits of these producers' outputs are about to be replaced, and so are no inputs."""
+    if not spec.flow.inputs:
+        return spec
+    outputs = Patterns((producer.folder, name) for producer, names in remade for name in names)
+    inputs = tuple(each for each in spec.flow.inputs if not outputs.covers(each.path))
+    return spec._replace(flow=spec.flow._replace(inputs=inputs))
 
 
 # Tasks that wait in a pool.
@@ -131,16 +141,14 @@ def new_versions(
             feed.task, uids.get(feed.task) or (current.uid if current else ""), feed.names, feed.task in without
         )
 
-    return [
-        Row(
-            uids[task.first_uid],
-            task.first_uid,
-            task.key,
-            0,
-            task.spec.with_feeds(renewed(feed, missing.get(task, ())) for feed in task.spec.flow.feeds),
+    rows = []
+    for task in found:
+        spec = without_edits(
+            task.spec, ((each.spec, feed.names) for each, feed in state.producers_of(task) if each in found)
         )
-        for task in found
-    ]
+        feeds = (renewed(feed, missing.get(task, ())) for feed in spec.flow.feeds)
+        rows.append(Row(uids[task.first_uid], task.first_uid, task.key, 0, spec.with_feeds(feeds)))
+    return rows
 
 
 def for_changed_results(state: State) -> list[Verdict]:

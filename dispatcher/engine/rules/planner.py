@@ -16,7 +16,7 @@ from dispatcher.record import results
 from dispatcher.record.entries import Verdict
 from dispatcher.record.rows import JobState, Stock, TaskState
 from dispatcher.record.state import State
-from dispatcher.record.values import Attempt, Cancel, Ending, Phase, Stage
+from dispatcher.record.values import Attempt, Cancel, Ending, Failure, Phase, Stage
 from dispatcher.script import layout
 from dispatcher.script.layout import TaskEnd
 
@@ -118,7 +118,7 @@ def _stops_for_a_failure(state: State, policy: Policy) -> bool:
     if not policy.stop_on_failure:
         return False
     cancelled = sum(task.is_listed and task.phase is Phase.FAILED for task in state.cancelled)
-    return state.counts[Phase.FAILED] > cancelled
+    return state.counts[Phase.FAILED] > cancelled + state.failed_before
 
 
 def _about_the_run(state: State, backlog: Queues, policy: Policy, moment: Moment) -> Action | None:
@@ -264,7 +264,7 @@ def _failed_by_themselves(state: State, policy: Policy) -> Iterator[Verdict]:
             continue
         if job.pool and pools.may_be_the_nodes_fault(job, attempt):
             continue
-        verdict = retries.after_failure(task, verdicts.own_failure(attempt), policy, attempt)
+        verdict = retries.after_failure(task, Failure.of(attempt), policy, attempt)
         if job.pool or verdict.phase is Phase.FAILED:
             yield verdict
 

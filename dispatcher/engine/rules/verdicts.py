@@ -13,21 +13,9 @@ from dispatcher.record.entries import Verdict
 from dispatcher.record.last_words import tidied
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.state import State
-from dispatcher.record.values import Attempt, Failure
-from dispatcher.script.layout import NAME_SEPARATOR, ScriptEnd, TaskEnd, recall
+from dispatcher.record.values import OWN_FAULTS, Attempt, Failure
+from dispatcher.script.layout import ScriptEnd, TaskEnd, recall
 
-_OWN_FAULTS: dict[TaskEnd | None, Cause] = {
-    TaskEnd.EXIT: Cause.EXIT,
-    TaskEnd.MISSING_OUTPUT: Cause.MISSING_OUTPUT,
-    TaskEnd.TIMEOUT: Cause.TASK_TIMEOUT,
-    TaskEnd.LOST_INPUT: Cause.LOST_INPUT,
-    TaskEnd.LOST_COMMON_INPUT: Cause.LOST_INPUT,
-    TaskEnd.GONE_COMMON_INPUT: Cause.LOST_INPUT,
-    TaskEnd.CHANGED_INPUT: Cause.CHANGED_INPUT,
-    TaskEnd.BACKGROUND: Cause.BACKGROUND,
-    TaskEnd.LOST_FOLDER: Cause.LOST_INPUT,
-    TaskEnd.LOST_NODE: Cause.NODE_FAILURE,
-}
 _SCRIPT_SAYS: dict[ScriptEnd | None, Cause] = {
     ScriptEnd.SETUP_FAILED: Cause.SETUP,
     ScriptEnd.WALLTIME: Cause.TIME_LIMIT,
@@ -55,7 +43,7 @@ def is_plainly_own_fault(job: JobState, attempt: Attempt, policy: Policy) -> boo
     """Whether a task failed by itself, so that the scheduler could add nothing."""
     if attempt.result is TaskEnd.EXIT:
         return attempt.code not in _KILLED and not policy.for_profile(job.allocation.profile).raises_memory
-    return attempt.result in _OWN_FAULTS
+    return attempt.result in OWN_FAULTS
 
 
 def speaks_for_itself(job: JobState, policy: Policy) -> bool:
@@ -182,11 +170,11 @@ def _failure(
         return of_job if all_answer else None
     if attempt.result is TaskEnd.SPOILT:
         return None
-    if attempt.result in _OWN_FAULTS and not _went_down_with_its_job(job, attempt, cause):
-        return own_failure(attempt, "" if task.spec.errlog else of_job.detail)
+    if attempt.result in OWN_FAULTS and not _went_down_with_its_job(job, attempt, cause):
+        return Failure.of(attempt, "" if task.spec.errlog else of_job.detail)
     if attempt.result is not TaskEnd.OK:  # Else another replica failed, and the logs have its words.
         of_job = of_job._replace(words=attempt.words)
-    if attempt.result not in _OWN_FAULTS:
+    if attempt.result not in OWN_FAULTS:
         return of_job
     if cause is Cause.OUT_OF_MEMORY:
         return of_job._replace(code=attempt.code, step=attempt.step)
@@ -199,17 +187,6 @@ def _went_down_with_its_job(job: JobState, attempt: Attempt, cause: Cause | None
     if job.exit and not job.exit.how.is_final and attempt.end and job.exit.time - attempt.end <= _SIGNAL_SPREAD:
         return True
     return attempt.code in _KILLED or cause is Cause.OUT_OF_MEMORY
-
-
-def own_failure(attempt: Attempt, detail: str = "") -> Failure:
-    code = attempt.code if attempt.result is TaskEnd.EXIT else None
-    return Failure(
-        _OWN_FAULTS[attempt.result],
-        code,
-        attempt.step,
-        "\n".join(filter(None, [attempt.detail.replace(NAME_SEPARATOR, ", "), detail])),
-        attempt.words,
-    )
 
 
 def _last_words(job: JobState, evidence: Evidence) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dispatcher.model import Cause
 from dispatcher.record.entries.base import Entry
-from dispatcher.record.rows import RunFolder
+from dispatcher.record.rows import RunFolder, TaskState
 from dispatcher.record.state import State
-from dispatcher.record.values import Cancel, Ending, Home, KeptLot, Phase, Settings
+from dispatcher.record.values import Cancel, Ending, Environment, Home, KeptLot, Phase, Settings
 
 
 class Created(Entry):
@@ -56,6 +56,18 @@ class Began(Entry):
         state.ending, state.forced, state.tried, state.own_envs = None, self.forced, {}, self.own_envs
         state.completed_before, state.proven, state.has_asked = 0, False, False
         state.note_earlier_work(state.listed)
+        state.failed_before = sum(_has_failed(task) for task in state.listed) if self.settings.skip_failed else 0
+        for profile, overlay in {"": {}, **self.settings.profiles}.items():
+            names = [*self.settings.resources["envs"], *(overlay.get("envs") or ())]
+            resources = {**self.settings.resources, **overlay}
+            environment = Environment(
+                tuple(sorted(set(names))), *(resources.get(key) or None for key in Environment._fields[1:])
+            )
+            state.environments[self.own_envs.get(profile, self.env)] = environment
+
+
+def _has_failed(task: TaskState) -> bool:
+    return task.phase is Phase.FAILED and task.cancel is None
 
 
 class Ended(Entry):
@@ -71,7 +83,7 @@ class Ended(Entry):
             for task in [each for each in state.cancelled if each.cancel is Cancel.THIS_RUN]:
                 task.cancel = None
                 state.reindex(task)
-        if self.ending is Ending.COMPLETE:
+        if self.ending is Ending.COMPLETE and not state.selection:
             state.has_completed = True
             for task in state.listed:
                 task.completed = task.phase is Phase.COLLECTED

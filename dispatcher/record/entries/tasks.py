@@ -52,7 +52,7 @@ class TasksAdded(Entry):
             task = TaskState(len(state.versions), uid, first_uid or uid, spec, tag_number=tag_number)
             task.new_key = "" if key == task.key else key
             if old := state.current_version(task.first_uid):
-                task.cancel, task.forerunner = old.cancel, old.forerunner
+                task.cancel, task.forerunner, task.last_index = old.cancel, old.forerunner, old.last_index
                 state.drop(old)
             state.add(task)
 
@@ -144,6 +144,7 @@ class Listed(AboutTasks):
     """The submission's tasks in order, after the first `start`, which stay."""
 
     start: int = 0
+    indices: tuple[int, ...] = ()  # In the whole list, if `only` has chosen these.
 
     def apply(self, state: State) -> None:
         for task in (each for each in state.listed[self.start :] if each.is_listed):
@@ -153,7 +154,7 @@ class Listed(AboutTasks):
         state.listed[self.start :], state.order[self.start :] = tasks, [task.id for task in tasks]
         for position, task in enumerate(tasks, self.start):
             state.counts[task.phase] += 1
-            task.position = position
+            task.position, task.last_index = position, self.indices[position] if self.indices else position
         if self.start:  # As `Began` has done for the others.
             state.note_earlier_work(tasks)
 
