@@ -165,12 +165,14 @@ def _workbook(file: str, sheet_name: str, keys: set[str]) -> _Sheet:
         raise MissingFileError(f"{file} does not exist")
     reading.files_read.add(os.path.realpath(path))
     try:
-        with CalamineWorkbook.from_path(path, load_merged_cells=False) as book:
+        with CalamineWorkbook.from_path(path) as book:
             names = [each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible]
             if sheet_name and sheet_name not in book.sheet_names:
                 raise ConfigError(f"{file} has no sheet {sheet_name!r}; it has {log.some(book.sheet_names, 20)}")
             sheets = {
-                name: book.get_sheet_by_name(name).to_python(skip_empty_area=False, preserve_errors=True)
+                name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(
+                    skip_empty_area=False, preserve_errors=True
+                )
                 for name in ([sheet_name] if sheet_name else names)
             }
     except (CalamineError, OSError) as error:
