@@ -52,7 +52,7 @@ def _script(folder, is_pipeline):
     lines = [
         f"_dp_run={folder} _dp_tmp={folder} _dp_pool=p _dp_seat=$1 _dp_name=d$1 _dp_slots=1 _dp_nodes=1",
         f"_dp_is_pipeline={int(is_pipeline)} _dp_linger=${{2:-0}} _dp_first_waiting=0 _dp_last_waiting=0 clock=0",
-        "_dp_patience=5 _dp_deadline=0 _dp_node_cpus=0 taken=0",
+        "_dp_is_open=0 _dp_patience=5 _dp_deadline=0 _dp_node_cpus=0 taken=0",
         "RANDOM=$1",
         "_dp_deal 196<&0",
         'echo "$operations $entries $taken" >&198',

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 
-from benchmarks import cluster, growth, pipelines, pools, sweeps
+from benchmarks import cluster, growth, pipelines, pools, spreading, sweeps
 from benchmarks.measuring import DISPATCHER, Workload, figure, side_by_side
 from tests.backends import aws
 from tests.support import s3, services
@@ -154,6 +154,7 @@ def main():
             *pools.WORKLOADS,
             *pipelines.WORKLOADS,
             *sweeps.WORKLOADS,
+            *spreading.WORKLOADS,
         )
     }
     parser = argparse.ArgumentParser(description=__doc__)

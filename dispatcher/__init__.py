@@ -22,6 +22,7 @@ from dispatcher.job import Job
 from dispatcher.job_record import JobRecord
 from dispatcher.machines.base import Machine
 from dispatcher.model import JobStatus
+from dispatcher.open_run import OpenRun
 from dispatcher.resources import Resources
 from dispatcher.result import TaskResult
 from dispatcher.submission import Submission
@@ -36,6 +37,7 @@ __all__ = [
     "JobRecord",
     "JobStatus",
     "Machine",
+    "OpenRun",
     "RecordError",
     "RemoteError",
     "Resources",

@@ -133,6 +133,7 @@ class JobRecord:
             return {
                 "task": result.name,
                 "state": result.state,
+                **({"machine": result.machine} if state.has_had_machines else {}),
                 "job_id": result.job_id,
                 "job": task.job,
                 "host": result.host,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from pathlib import Path
@@ -134,7 +134,7 @@ class TaskSpec(NamedTuple):
     checkpoints: tuple[str, ...] = ()
     params: str = ""  # As JSON.
     flow: Flow = NO_FLOW
-    forwards_named: bool = False  # With copies, the files that its command names are inputs too.
+    forwards_named: bool = False  # The files that its command names are inputs too.
     once: bool = False  # It stays finished, although it may declare no outputs.
 
     @property
@@ -144,6 +144,11 @@ class TaskSpec(NamedTuple):
 
     def with_feeds(self, feeds: Iterable[Feed]) -> TaskSpec:
         return self._replace(flow=self.flow._replace(feeds=tuple(feeds)))
+
+    def renumbered(self, position_of: Callable[[int], int]) -> TaskSpec:
+        """For another list, in which the tasks that it comes after have other positions."""
+        after = tuple(position_of(each) if isinstance(each, int) else each for each in self.flow.after)
+        return self._replace(flow=self.flow._replace(after=after)) if after else self
 
     @property
     def results(self) -> tuple[str, ...]:
@@ -242,6 +247,7 @@ class Member(NamedTuple):
     sent_before: tuple[str, ...] = ()  # If it has run in this tree: the files and folders that it was sent, and ".".
     shared_logs: tuple[str, ...] = ()  # Those that other tasks write to as well.
     supply: Supply = NO_SUPPLY
+    keeps_all: bool = False  # All that it makes is its result.
 
 
 class Seat(NamedTuple):
@@ -269,6 +275,7 @@ class Launch:
     cache_size: int = 0  # In bytes, if outputs are to enter a cache.
     reruns: int = 0  # How many have been asked for. What jobs have fetched before the latest is stale.
     is_pipeline: bool = False  # Tasks of its pool may wait for each other.
+    is_open: bool = False  # The driver may feed its pool more tasks.
     remote_inputs: tuple[str, ...] = ()  # Paths that hold those of all the tasks that its jobs may take.
 
     @property

@@ -25,5 +25,6 @@ class TaskResult:
     began: float | None = None  # Of its latest attempt, in seconds since 1970.
     ended: float | None = None
     params: dict[str, Any] = field(default_factory=dict, hash=False)
+    machine: str = ""  # Which one its latest job was on.
     waits_for: list[str] = field(default_factory=list, hash=False)  # Up to ten producers without a result yet.
     blocked_by: str | None = None  # A task whose failure keeps it from running.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import os
 from collections import defaultdict
@@ -11,11 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dispatcher.config import reading, schema
+from dispatcher.config.checking import Checker
 from dispatcher.config.defaults import OURS
 from dispatcher.config.loadable import File
 from dispatcher.engine import selecting
 from dispatcher.engine.commands import run, signals
-from dispatcher.engine.intake import checked_tasks, validate_on_machine
+from dispatcher.engine.intake import checked_tasks, validate_on_machines, with_machines
 from dispatcher.engine.request import Options, Request, resources_for, work_dir_of
 from dispatcher.engine.rules import graph
 from dispatcher.errors import ConfigError
@@ -23,8 +25,10 @@ from dispatcher.helpers import log, paths
 from dispatcher.helpers.bulk import in_bulk
 from dispatcher.helpers.digests import fingerprint
 from dispatcher.job import Job
+from dispatcher.loading import machine_list
 from dispatcher.machines.base import Machine
 from dispatcher.model import JobStatus, Presence
+from dispatcher.open_run import OpenRun
 from dispatcher.record import outline, results, stages
 from dispatcher.record.results import Status
 from dispatcher.record.rows import JobState, TaskState
@@ -37,6 +41,7 @@ from dispatcher.views import notebook, notify, progress, wording
 if TYPE_CHECKING:
     from dispatcher.engine.commands.preview import Plan
 
+OPEN_RUN = "open"  # A script that starts again must find its record before it has submitted any task.
 _JOB_STATUS = {
     Status.PENDING: JobStatus.unsubmitted,
     Status.BLOCKED: JobStatus.unsubmitted,
@@ -73,11 +78,17 @@ class Submission:
         continue_on_failure: bool = True,
         success_file: File | None = None,
         stale_outputs: str | None = None,
+        machines: Iterable[Machine | tuple[Machine, machine_list.Overlay] | machine_list.Entry] | None = None,
     ) -> None:
+        if machine and machines is not None:
+            raise ConfigError("give machine or machines, not both")
         self.work_base = work_base
         self.name = name
-        self.machine = machine or Machine()
-        self._default_machine = None if machine else self.machine
+        self.machines = machine_list.entries_of(machines or ())
+        if machines is not None and not self.machines:
+            raise ConfigError("machines is empty")
+        self.machine = self.machines[0].machine if self.machines else machine or Machine()
+        self._default_machine = None if machine or self.machines else self.machine
         self.resources = resources or Resources()
         self.forward_common_files = as_list(forward_common_files)
         self.backward_common_files = as_list(backward_common_files)
@@ -97,7 +108,7 @@ class Submission:
 
     def bind_machine(self, machine: Machine) -> Submission:
         self._require_at_rest("bind another machine")
-        self.machine = machine
+        self.machine, self.machines = machine, []
         return self
 
     def _require_at_rest(self, deed: str) -> None:
@@ -175,6 +186,33 @@ class Submission:
         kwargs.setdefault("clean", False)
         return await in_thread.call(lambda: self.run_submission(**kwargs))
 
+    def open(
+        self,
+        *,
+        clean: bool | str = True,
+        check_interval: float = 30,
+        continue_on_failure: bool | None = None,
+        rerun: bool | None = None,
+        on_change: str | None = None,
+        on_task_done: Callable[[TaskResult], object] | None = None,
+        stale_outputs: str | None = None,
+        skip_failed: bool = False,
+    ) -> OpenRun:
+        """Begin a run to which tasks are submitted one by one, after those that it has. Use it in a `with`."""
+        options = Options.checked(
+            clean=clean,
+            check_interval=check_interval,
+            continue_on_failure=self.continue_on_failure if continue_on_failure is None else continue_on_failure,
+            rerun=rerun,
+            on_change=on_change,
+            on_task_done=on_task_done,
+            stale_outputs=stale_outputs or self.stale_outputs or self._defaults.stale_outputs,
+            skip_failed=skip_failed,
+        )
+        request = self._without_tasks(options, is_open=True)
+        validate_on_machines(request, [])
+        return OpenRun(request, self._defaults, list(self.belonging_tasks))
+
     def plan(
         self,
         *,
@@ -226,6 +264,8 @@ class Submission:
         }
         if self.name:
             result["name"] = self.name
+        if self.machines:
+            result["machines"] = [machine_list.to_data(each) for each in machine_list.entries_of(self.machines)]
         if len(order) == len(self.belonging_tasks) and None not in order:
             result["_task_order"] = order
         else:
@@ -241,10 +281,13 @@ class Submission:
     def deserialize(
         cls, submission_dict: Mapping[str, Any], machine: Machine | None = None, *, bind_context: bool = True
     ) -> Submission:
-        data = submission_dict
+        data, checker = submission_dict, Checker()
+        machines = None if machine else machine_list.from_data(data.get("machines", ()), checker) or None
+        checker.finish()
+        several: dict[str, Any] = {"machines": machines} if machines else {}  # A subclass may not take them.
         submission = cls(
             data["work_base"],
-            machine or Machine.deserialize(data["machine"]),
+            None if machines else machine or Machine.deserialize(data["machine"]),
             Resources.deserialize(data["resources"]),
             data["forward_common_files"],
             data["backward_common_files"],
@@ -253,6 +296,7 @@ class Submission:
             continue_on_failure=data.get("continue_on_failure", True),
             success_file=data.get("success_file"),
             stale_outputs=data.get("stale_outputs"),
+            **several,
         )
         for job_hash, fields in (item for job in data["belonging_jobs"] for item in job.items()):
             job = Job(
@@ -300,7 +344,7 @@ class Submission:
     def _configuration(self) -> tuple[object, ...]:
         data = self.serialize()
         keys = ("_abs_work_base", "machine", "resources", "forward_common_files", "backward_common_files")
-        return *(data[key] for key in keys), self.belonging_tasks
+        return *(data[key] for key in keys), data.get("machines"), self.belonging_tasks
 
     def _work_dir(self) -> Path:
         return work_dir_of(self.machine, self.work_base)
@@ -326,34 +370,41 @@ class Submission:
         return True
 
     def _request(self, options: Options) -> Request:
+        request = self._without_tasks(options)
+        if not self.belonging_tasks:
+            raise ConfigError("the submission has no tasks")
+        if len(self.belonging_tasks) > schema.MAX_TASKS:
+            raise ConfigError(f"the submission has more than the limit of {schema.MAX_TASKS:,} tasks")
+        specs = checked_tasks(self.belonging_tasks, request, self._defaults)
+        is_pipeline = bool(graph.of(specs, infers=not self._defaults.allow_overlaps).ties)
+        machines = tuple(dataclasses.replace(each, is_pipeline=is_pipeline) for each in request.machines)
+        request = dataclasses.replace(request, specs=specs, is_pipeline=is_pipeline, machines=machines)
+        validate_on_machines(request, specs)
+        return request
+
+    def _without_tasks(self, options: Options, is_open: bool = False) -> Request:
         for value, kind in ((self.machine, Machine), (self.resources, Resources)):
             if not isinstance(value, kind):
                 name = kind.__name__
                 raise ConfigError(
                     f"{name.lower()} must be a {name}, not a {type(value).__name__}; see {name}.load_from_dict"
                 )
-        if not self.belonging_tasks:
-            raise ConfigError("the submission has no tasks")
-        if len(self.belonging_tasks) > schema.MAX_TASKS:
-            raise ConfigError(f"the submission has more than the limit of {schema.MAX_TASKS:,} tasks")
-        resources = resources_for(self.machine, self.resources, self._defaults)
-        specs, profiles = checked_tasks(self.belonging_tasks, resources, self.machine, self._defaults)
+        machines = machine_list.labelled(machine_list.entries_of(self.machines))
         request = Request(
             self._work_dir(),
-            self.machine,
-            resources,
-            specs,
+            machines[0][0] if machines else self.machine,
+            resources_for(None if machines else self.machine, self.resources, self._defaults),
+            [],
             patterns_of(self.forward_common_files, "forward_common_files"),
             patterns_of(self.backward_common_files, "backward_common_files"),
             paths.normalise(self.success_file, "success_file") if self.success_file else None,
             options,
             self.machine is not self._default_machine,
-            profiles,
-            self._checked_name(),
-            is_pipeline=bool(graph.of(specs, infers=not self._defaults.allow_overlaps).ties),
+            name=self._checked_name() or (OPEN_RUN if is_open else None),
+            is_pipeline=is_open,
+            is_open=is_open,
         )
-        validate_on_machine(request)
-        return request
+        return with_machines(request, machines, self._defaults) if machines else request
 
     def _reflect(self, state: State) -> None:
         """Show the record's state in `task_state` and `belonging_jobs`."""

@@ -160,7 +160,9 @@ def by_hand(*arguments):
 
 
 @on_linux
-@pytest.mark.parametrize("seeds", ["0-7", "8-15", "16-23", "0-7 --graphs", "8-15 --graphs"])
+@pytest.mark.parametrize(
+    "seeds", ["0-7", "8-15", "16-23", "0-7 --graphs", "8-15 --graphs", "0-7 --graphs --open", "0-7 --graphs --machines"]
+)
 def test_each_result_is_what_its_command_gives_by_hand(seeds):
     done = by_hand("--seeds", *seeds.split())
     assert (done.returncode, done.stdout) == (0, "0 of 8 sequences had a violation\n"), done.stderr

@@ -71,7 +71,8 @@ def plan(**options: Any) -> None:
     elif options["as_json"]:
         places = [place._asdict() if place else {"job_id": None, "host": ""} for place in found.places]
         tasks = [{**task._asdict(), **place} for task, place in zip(found.tasks, places, strict=True)]
-        tasks = [{**task, "waits_for": earlier} for task, earlier in zip(tasks, found.waits_for, strict=True)]
+        more = zip(tasks, found.waits_for, found.machines, strict=True)
+        tasks = [{**task, "waits_for": earlier, "machine": machine} for task, earlier, machine in more]
         output.as_json({"jobs": found.jobs, "bytes_to_send": found.bytes_to_send, "tasks": tasks})
     else:
         output.plan(found, options["everything"])
@@ -113,10 +114,14 @@ def queue(machine: str, allow_ref: bool, as_json: bool, **filters: Any) -> None:
 @ref_option
 def check(machine: str, resources: str | None, wait: str, allow_ref: bool) -> None:
     """Validate a config, connect, write, and run one tiny job through the real set-up."""
-    loaded, asked = loading.machine_and_resources(machine, resources, allow_ref)
-    steps = loaded.check(asked, wait=wait, on_step=output.step)
-    if not steps[-1].passed:
-        sys.exit(2 if len(steps) == 1 else FAILED)
+    status = 0
+    for label, loaded, asked in loading.all_to_check(machine, resources, allow_ref):
+        if label:
+            output.say(f"{label}:")
+        steps = loaded.check(asked, wait=wait, on_step=output.step)
+        status = status if steps[-1].passed else 2 if len(steps) == 1 else FAILED
+    if status:
+        sys.exit(status)
 
 
 @cli.command()

@@ -32,7 +32,7 @@ def dpdisp(context: click.Context) -> None:
 @allow_ref_option
 def submit(file: str, no_clean: bool, allow_ref: bool, **options: Any) -> None:
     """Run a submission file."""
-    loaded = loading.submission(file, None, None, allow_ref, Submission)
+    loaded = loading.submission(file, (), None, allow_ref, Submission)
     loaded.run_submission(clean=not no_clean, **options)
     if options["exit_on_submit"]:
         click.echo(f"submission hash: {loaded.submission_hash}")

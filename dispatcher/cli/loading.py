@@ -5,16 +5,18 @@ from __future__ import annotations
 import os
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from dispatcher import JobRecord, Machine, Resources, Submission
-from dispatcher.config import reading
+from dispatcher.config import profiles, reading
+from dispatcher.config.checking import Checker
 from dispatcher.engine.resume.identity import describe
 from dispatcher.errors import ConfigError
-from dispatcher.loading import addresses, starters, submission_file
+from dispatcher.loading import addresses, machine_list, starters, submission_file
 from dispatcher.record.naming import Names, UnknownNameError
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.values import Ending
@@ -22,10 +24,11 @@ from dispatcher.record.values import Ending
 S = TypeVar("S", bound=Submission)
 
 
-def submission(file: str, machine: str | None, resources: str | None, allow_ref: bool, kind: type[S]) -> S:
+def submission(file: str, machines: Sequence[str], resources: str | None, allow_ref: bool, kind: type[S]) -> S:
     given: dict[str, Any] = {
         "defaults": kind._defaults,
-        "machine": part(Machine, machine, allow_ref) if machine else None,
+        "machine": part(Machine, machines[0], allow_ref) if len(machines) == 1 else None,
+        "machines": several(machines, allow_ref) if machines[1:] else (),
         "resources": part(Resources, resources, allow_ref) if resources else None,
     }
     if file.endswith(".py"):
@@ -35,8 +38,38 @@ def submission(file: str, machine: str | None, resources: str | None, allow_ref:
     loaded = kind(
         **submission_file.arguments(reading.read(file, defaults=kind._defaults), file, allow_ref=allow_ref, **given)
     )
-    _require_filled(loaded.machine, loaded.resources)
+    for machine in [each.machine for each in loaded.machines] or [loaded.machine]:
+        _require_filled(machine, loaded.resources)
     return loaded
+
+
+def several(machines: Sequence[str], allow_ref: bool) -> list[machine_list.Entry]:
+    """Each file may have resources beside its machine."""
+    entries = []
+    for word in machines:
+        data = addresses.machine_of(word) or reading.resolve_refs(reading.read(word), allow_ref, Path(word).parent)
+        own = data.get("resources") if isinstance(data, dict) else None
+        name = Path(word).stem if os.path.isfile(word) else None
+        is_unique = sum(Path(each).stem == name for each in machines) == 1
+        entries.append(
+            machine_list.Entry(machine_and_resources(word, None, allow_ref)[0], own, name if is_unique else None)
+        )
+    return entries
+
+
+def all_to_check(machine: str, resources: str | None, allow_ref: bool) -> list[tuple[str, Machine, Resources | None]]:
+    """With its label, if the file has `machines`."""
+    data = addresses.machine_of(machine) or reading.resolve_refs(reading.read(machine), allow_ref, Path(machine).parent)
+    if not (isinstance(data, dict) and isinstance(data.get("machines"), list)):
+        return [("", *machine_and_resources(machine, resources, allow_ref))]
+    checker = Checker(machine)
+    entries = machine_list.from_data(data["machines"], checker)
+    checker.finish()
+    base = part(Resources, resources or machine, allow_ref) if resources or "resources" in data else Resources()
+    return [
+        (label, each, Resources.deserialize(profiles.lay_over(base.serialize(), overlay)))
+        for each, label, overlay in machine_list.labelled(entries)
+    ]
 
 
 def _require_filled(machine: Machine, resources: Resources | None) -> None:

@@ -77,8 +77,9 @@ def _cell(value: object) -> str:
 
 def plan(found: Plan, everything: bool) -> None:
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for task, place, earlier in zip(found.tasks, found.places, found.waits_for, strict=True):
-        where = f" ({wording.place(*place)})" if place and everything else ""
+    for task, place, earlier, machine in zip(found.tasks, found.places, found.waits_for, found.machines, strict=True):
+        facts = [machine, wording.place(*place) if place and everything else ""]
+        where = f" ({', '.join(filter(None, facts))})" if any(facts) else ""
         where += f" (after {_some(earlier)})" if earlier else ""
         groups[task.action, task.reason].append(task.name + where)
     shown: Counter[str] = Counter()
@@ -128,6 +129,8 @@ def status(runs: list[dict[str, Any]], details: bool, asked: bool) -> None:
             say(f"           {run['left_out']:,} more were left out by --only")
         if run["unlisted_results"] and len(run.get("tasks", ())) <= sum(run["counts"].values()):
             say(f"           {unlisted_note(run['unlisted_results'])}")
+        for label, counts in run["machines"].items():
+            say(f"           on {_cell(label)}: {', '.join(f'{number:,} {state}' for state, number in counts.items())}")
         if not run["driver"] and not asked and run["counts"]["waiting"] + run["counts"]["running"]:
             say("           as last recorded; --refresh asks the machine")
         if unready := run["unready"] - run["counts"]["blocked"]:
@@ -139,11 +142,12 @@ def status(runs: list[dict[str, Any]], details: bool, asked: bool) -> None:
             say(f"  kept     {_amount(lot)} of leftovers in {lot['location']}, until {until}")
         if run["superseded"]["files"]:
             say(f"  aside    {_amount(run['superseded'])} in {paths.shown(Path(run['superseded']['folder']))}")
+        where_keys = ["machine"] * bool(run["machines"])
         jobs = run["jobs"] if details else run["jobs"][:FEW]
         if jobs:
             say()
-            rows = [[job["id"] or job["name"], job["state"], job["tasks"], job["host"], job["reason"]] for job in jobs]
-            table(["job", "state", "tasks", "host", "reason"], rows, "  ")
+            keys = [*where_keys, "state", "tasks", "host", "reason"]
+            table(["job", *keys], [[job["id"] or job["name"], *map(job.get, keys)] for job in jobs], "  ")
             if rest := len(run["jobs"]) - len(jobs):
                 say(f"  and {rest:,} more; --tasks lists them")
         for key, note, colour in (("failures", "", "red"), ("failed_attempts", ", to be tried again", "yellow")):
@@ -156,7 +160,7 @@ def status(runs: list[dict[str, Any]], details: bool, asked: bool) -> None:
             say(f"\n  {len(behind):,} blocked by {name}: {log.some(behind)}", "yellow")
         if details:
             say()
-            keys = ["name", "state", "attempts", "job_id", "host", "cause", "exit_code"]
+            keys = ["name", "state", "attempts", *where_keys, "job_id", "host", "cause", "exit_code"]
             rows = [[*(task[key] for key in keys), _some(task["waits_for"])] for task in run["tasks"]]
             columns = [*keys, "waits_for"] if run["unready"] else keys
             table(columns, [row[: len(columns)] for row in rows], "  ")
@@ -216,7 +220,9 @@ def _origin(title: str, task: dict[str, Any], everything: bool) -> None:
             for key, each in task["environment"].items()
             if each
         ],
-        "ran": [", ".join(filter(None, [wording.place(task["job_id"], task["host"]), " to ".join(times)]))],
+        "ran": [
+            ", ".join(filter(None, [task["machine"], wording.place(task["job_id"], task["host"]), " to ".join(times)]))
+        ],
         "logs": [paths.shown(Path(each)) for each in task["logs"]],
     }
     for label, lines in rows.items():
@@ -231,6 +237,12 @@ def usage(runs: list[dict[str, Any]]) -> None:
         say(f"{_title(run)}: {log.count(run['jobs'], 'job')}")
         rows = [[title, *map(_hours, run[key].values())] for key, title in _HOURS.items()]
         table(["", *run["core_hours"]], rows, "  ")
+        for label, cost in run["machines"].items():
+            hours = ", ".join(f"{_hours(cost[key]['total'])} {title}" for key, title in _HOURS.items())
+            say(
+                f"  on {_cell(label)}: {log.count(cost['tasks'], 'task')} done "
+                f"in {log.count(cost['jobs'], 'job')}, {hours}"
+            )
         if times := run["task_seconds"]:
             spread = ", ".join(f"{key} {units.brief(times[key])}" for key in ("min", "median", "max"))
             say(f"  {log.count(times['count'], 'finished task')}: {spread}")

@@ -64,7 +64,7 @@ def task_fields() -> list[Argument]:
         Option("allow_missing", bool, False, "Run on what there is, if some of the tasks before it fail."),
         Option("remote_inputs", list[str], [], "Absolute paths of inputs that live on the machine."),
         Option("remote_outputs", list[str], [], "Outputs that stay on the machine; may be patterns."),
-        Option("forward_named", bool, False, "Also send the files in its folder that the command names."),
+        Option("forward_named", bool, False, "The files in its folder that the command names are inputs too."),
         Option("once", bool, False, "Stay finished after a completed run, although it declares no outputs."),
         Option("params", dict, {}, "The values that it was made from, for tables. `Task.map` fills them in."),
         *needs_fields(),
@@ -245,11 +245,20 @@ def machine_fields() -> list[Argument]:
     ]
 
 
+def site_fields() -> list[Argument]:
+    return [
+        Required("machine", dict, "It must work on copies, so it has a `remote_root`."),
+        Option("resources", dict, {}, "Keys of `resources` that differ there."),
+        Option("name", str, None, "For messages; by default its host or type, and its queue.", check=submission_name),
+    ]
+
+
 def submission_fields() -> list[Argument]:
     return [
         Required("work_base", str, "The work dir: relative to `local_root`, or absolute."),
         Option("name", str, None, "Picks the record, and names the run in commands.", check=submission_name),
         Option("machine", dict, None, "Where jobs run; by default in place on this machine."),
+        Option("machines", list, None, "Several machines, in the place of `machine`."),
         Option("resources", dict, None, "What each job asks for; by default one task a job."),
         Required("task_list", list, "The tasks. A pattern in `task_work_path` makes one for each folder."),
         Option("forward_common_files", list[str], [], "Inputs of every task, relative to the work dir."),

@@ -129,7 +129,7 @@ def _doubt_about(cells: Cells, header: Cells, used: Mapping[str, int], sheet: _S
     if empty and (is_a_note or max(used.values()) >= len(cells)):
         return f"it has no value for {log.some(empty)}. Fill that in, or remove the row if it is a note"
     if empty and not sheet.text:
-        return f"it has no value for {log.some(empty)}, as below a merged cell. Fill that in"
+        return f"it has no value for {log.some(empty)}, as below a merged cell or for a formula that was never computed"
     for name, value in ((name, cells[place]) for name, place in used.items()):
         if _ERROR_CELL.fullmatch(value):
             return f"{name} is {value}, which a formula has left. Mend that"

@@ -23,6 +23,7 @@ _IN_SHELL = re.compile(
 )
 _AWK_STATEMENTS = ("print", "next", "nextfile", "getline", "exit", "break", "continue")
 _HAS_BRACES = re.compile(r"\b([gmn]?awk|sed|jq|perl|ruby|python[\d.]*|Rscript|julia|node|tclsh)\b")
+_FOR_ANOTHER_SHELL = re.compile(r"\b((ba|z|k|da)?sh +(-\w+ +)*-\w*c|eval) +$")
 _FOR_A_NUMBER = re.compile(r"[-+ ]?0\d.*|.*[dfFeEgG%]")
 NUMBERS = ("expected_time", "cpus", "gpus")
 _PATTERNS = ("forward_files", "backward_files", "optional_files", "checkpoint_files", "remote_outputs", "after")
@@ -123,8 +124,8 @@ def _quoted(value: str, slot: _Slot) -> str:
         return value
     if slot.quote is None:
         raise ConfigError(
-            f"{slot.text} is {value!r}, which cannot be quoted in a here-document, a comment or "
-            f"backquotes; set a variable first, as in `value={slot.text}`, and use that"
+            f"{slot.text} is {value!r}, which cannot be quoted in a here-document, a comment, backquotes "
+            f"or text for another shell; set a variable first, as in `export value={slot.text}`, and use that"
         )
     return f"{slot.quote}{shlex.quote(value)}{slot.quote}"
 
@@ -152,12 +153,13 @@ def _parts(key: str, text: str, in_resources: bool) -> tuple[str | _Slot, ...]:
 
 def _fields_in_shell(command: str) -> Iterator[tuple[re.Match[str], str | None, _Claim]]:
     opened: list[str] = []
-    unquotable_until = 0  # In a here-document the shell's quotes mean nothing.
+    quote_began = unquotable_until = 0  # In a here-document the shell's quotes mean nothing.
     for token in _IN_SHELL.finditer(command):
         inside, text, is_in_a_document = opened[-1] if opened else "", token[0], token.start() < unquotable_until
         if token["key"]:
             quote = inside if inside in ("'", '"') else ""
             before, is_unquotable = command[: token.start()], is_in_a_document or "`" in opened or inside == "#"
+            is_read_again = bool(quote and _FOR_ANOTHER_SHELL.search(command, 0, quote_began))
             if quote and token["key"] in _AWK_STATEMENTS and "awk" in before:
                 continue
             is_doubtful = (
@@ -166,7 +168,11 @@ def _fields_in_shell(command: str) -> Iterator[tuple[re.Match[str], str | None, 
                 or before.endswith(("{", "%", "@", "\\", "exec "))
                 or re.search(rf"-I ?['\"]?{re.escape(text)}", command)
             )
-            yield token, None if is_unquotable else quote, _Claim.DOUBTFUL if is_doubtful else _Claim.PLAIN
+            yield (
+                token,
+                None if is_unquotable or is_read_again else quote,
+                _Claim.DOUBTFUL if is_doubtful else _Claim.PLAIN,
+            )
         elif is_in_a_document:
             continue
         elif inside in ("'", "#"):
@@ -176,6 +182,7 @@ def _fields_in_shell(command: str) -> Iterator[tuple[re.Match[str], str | None, 
             opened.pop()
         elif text in ("$(", "`") or (inside != '"' and text in ("'", '"', "(", "#")):
             opened.append(text[-1])
+            quote_began = token.start()
         elif token["heredoc"] and inside != '"':
             end = re.compile(rf"^\t*{token['end']}$", re.M).search(command, token.end())
             unquotable_until = end.end() if end else 0

@@ -37,6 +37,10 @@ class Holdback:
             return tasks
         if tasks and not self.standings:
             self.standings = stages.standings(state, lambda task: pools.length_of(task) or 1)
+        for task in (each for each in tasks if each.first_uid not in self.standings):  # In an open run.
+            before = (self.standings.get(feed.task) for feed in task.spec.flow.feeds)
+            stage = max((each.stage + 1 for each in before if each), default=0)
+            self.standings[task.first_uid] = stages.Standing(stage, pools.length_of(task) or 1)
         pool_of = functools.cache(
             lambda kind: pools.id_of(kind, policy) if policy.for_profile(kind.profile).pooled else ""
         )
@@ -45,7 +49,7 @@ class Holdback:
             producer = state.current_version(feed.task)
             if feed.is_missing or producer is None:
                 return feed.is_missing
-            if pipeline.comes_from_home(state, task, producer, feed, policy.traits):
+            if pipeline.comes_from_home(state, task, producer, feed, policy.traits, policy.site):
                 return producer.phase is Phase.COLLECTED
             if producer.is_done or not (pool := pool_of(Kind.of_task(task, policy))):
                 return producer.is_done

@@ -28,6 +28,7 @@ class Activity(Enum):
     SUBMIT = "submit"
     UPLOAD = "upload"
     DOWNLOAD = "download"
+    REACH = "see whether it answers again"
 
 
 class _Fault(NamedTuple):
@@ -36,8 +37,10 @@ class _Fault(NamedTuple):
 
 
 class Outage:
-    def __init__(self, patience: float, session: Session) -> None:
-        self.patience, self._session = patience, session
+    def __init__(self, patience: float, session: Session, label: str = "") -> None:
+        """The label is that of one of several machines."""
+        self.patience, self._session, self._prefix = patience, session, f"{label}: " if label else ""
+        self.count = 0  # Of the faults so far.
         self._faults: dict[Hashable, _Fault] = {}
         self._warned_at: float | None = None
 
@@ -66,15 +69,17 @@ class Outage:
 
     def failed(self, activity: Hashable, error: TryLaterError) -> float:
         """Note a fault and return the seconds to pause. Raises once it has lasted too long."""
-        now = self._session.now()
+        now, self.count = self._session.now(), self.count + 1
         since = self._faults[activity].since if activity in self._faults else now
         lasted = now - since
         if lasted >= self.patience:
             waited = f"gave up after {units.brief(lasted)} (outage_timeout): " if lasted else ""
-            raise RemoteError(f"{waited}{error}\nJobs are left as they are; run it again to carry on") from error
+            raise RemoteError(
+                f"{self._prefix}{waited}{error}\nJobs are left as they are; run it again to carry on"
+            ) from error
         if self._warned_at is None:
             self._warned_at = now
-            log.warn(f"{error}; trying again for up to {units.brief(self.patience)}")
+            log.warn(f"{self._prefix}{error}; trying again for up to {units.brief(self.patience)}")
         pause = min(max(FIRST_PAUSE, lasted / 2), LONGEST_PAUSE, self.patience - lasted)
         self._faults[activity] = _Fault(since, now + pause)
         return pause
@@ -82,16 +87,28 @@ class Outage:
     def passed(self, activity: Hashable) -> None:
         self._faults.pop(activity, None)
         if self._warned_at is not None and not self._faults:
-            log.info(f"back to normal after {units.brief(self._session.now() - self._warned_at)}")
+            log.info(f"{self._prefix}back to normal after {units.brief(self._session.now() - self._warned_at)}")
             self._warned_at = None
 
     def forget(self, activity: Hashable) -> None:
         """It is no longer needed, which does not show that the fault is over."""
         self._faults.pop(activity, None)
 
+    def begin_anew_if_due(self, activity: Hashable) -> None:
+        """So that its next fault does not end the run."""
+        if (
+            activity in self._faults
+            and self._session.now() - self._faults[activity].since >= self.patience - FIRST_PAUSE
+        ):
+            del self._faults[activity]
+
     def end_pauses(self) -> None:
         """Somebody is waiting, so try everything once more at once."""
         self._faults = {activity: fault._replace(next_try=0) for activity, fault in self._faults.items()}
+
+    @property
+    def has_faults(self) -> bool:
+        return bool(self._faults)
 
     def is_failing(self, activity: Hashable) -> bool:
         return activity in self._faults

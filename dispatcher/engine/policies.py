@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
 
 from dispatcher.config import units
 from dispatcher.engine.backend import Backend
-from dispatcher.engine.request import Request
 from dispatcher.engine.rules.policy import DEFAULT_RETRIES, Policy, Traits
+from dispatcher.engine.sites import Place
 from dispatcher.helpers.digests import fingerprint
 from dispatcher.resources import allocation_digest
 from dispatcher.script import header
@@ -16,15 +15,23 @@ from dispatcher.script import header
 _ONLY_FOR_THE_DRIVER = ("group_size", "max_jobs", "queue_timeout", "wait_time")
 
 
-def policy_for(request: Request, site: str, machine: Backend) -> Policy:
+def policy_for(place: Place, is_one_of_several: bool) -> Policy:
     profiles: dict[str, Policy] = {}
-    for name in request.all_resources:
-        profiles[name] = _of_profile(request, site, machine, name, profiles)
+    add_profiles(profiles, place, is_one_of_several)
     return profiles[""]
 
 
-def _of_profile(request: Request, site: str, machine: Backend, name: str, profiles: Mapping[str, Policy]) -> Policy:
+def add_profiles(profiles: dict[str, Policy], place: Place, is_one_of_several: bool) -> None:
+    """Those that are new in its request."""
+    for name in (each for each in list(place.request.all_resources) if each not in profiles):
+        profiles[name] = _of_profile(place, is_one_of_several, name, profiles)
+
+
+def _of_profile(place: Place, is_one_of_several: bool, name: str, profiles: dict[str, Policy]) -> Policy:
+    request, machine = place.request, place.request.machine
     resources, options = request.all_resources[name], request.options
+    is_fed = request.is_open or is_one_of_several
+    is_pipeline, has_claims = request.is_pipeline or is_fed, traits_of(machine).can_claim_tasks
     strategy, sized = resources.strategy, copy.copy(resources)
     if resources.fills_a_job:
         sized.group_size = 0
@@ -47,16 +54,18 @@ def _of_profile(request: Request, site: str, machine: Backend, name: str, profil
         max_continuations=strategy["max_continuations"],
         no_retry_on=tuple(strategy["no_retry_on"]),
         wants_pool=resources.pool,
-        is_pipeline=request.is_pipeline,
-        pool_settings=fingerprint([settings, request.backward_common, request.is_pipeline]),
-        replicated=(resources.pool or request.is_pipeline) and machine.replicated(resources),
-        job_size=machine.job_size(sized),
+        is_pipeline=is_pipeline,
+        is_fed=is_fed,
+        is_one_of_several=is_one_of_several,
+        pool_settings=fingerprint([settings, request.backward_common, is_pipeline, *[place.key] * is_fed]),
+        replicated=(resources.pool or is_pipeline) and machine.replicated(resources),
+        job_size=1 if is_one_of_several and has_claims else machine.job_size(sized),  # Tasks come as they are needed.
         fills_a_job=resources.fills_a_job,
         slots=resources.slots,
         cpus=resources.cpu_per_node,
         gpus=resources.gpu_per_node,
         nodes=max(1, resources.number_node),
-        site=site,
+        site=place.key,
         traits=traits_of(machine),
         profiles=profiles,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
@@ -18,12 +19,12 @@ from dispatcher.config.loadable import File
 from dispatcher.engine import backend
 from dispatcher.engine.backend import Backend
 from dispatcher.errors import ConfigError, RecordError
-from dispatcher.helpers import paths
+from dispatcher.helpers import log, paths
 from dispatcher.helpers.digests import fingerprint
 from dispatcher.model import TaskSpec
 from dispatcher.record.outline import Reach
 from dispatcher.record.record import Record
-from dispatcher.record.values import Cleaning, Selection, Settings, StaleOutputs
+from dispatcher.record.values import Cleaning, Selection, Settings, SiteSettings, StaleOutputs
 from dispatcher.resources import Resources, checked_for
 from dispatcher.result import TaskResult
 from dispatcher.script import container, environment, header
@@ -139,7 +140,7 @@ class Profile(NamedTuple):
     resources: Resources
 
     @classmethod
-    def of(cls, overlay: dict[str, Any], base: Resources, machine: Backend, defaults: Defaults) -> Profile:
+    def of(cls, overlay: dict[str, Any], base: Resources, machine: Backend | None, defaults: Defaults) -> Profile:
         laid_over = Resources.deserialize(profiles.lay_over(base.serialize(), overlay))
         has_only_known_keys = overlay.keys() <= base.serialize().keys() - {"kwargs"}
         return cls(overlay, _checked(machine, laid_over, defaults, quiet=has_only_known_keys))
@@ -156,9 +157,13 @@ class Request:
     success_file: str | None = None
     options: Options = Options()
     machine_given: bool = True
-    profiles: Mapping[str, Profile] = field(default_factory=dict)
+    profiles: dict[str, Profile] = field(default_factory=dict)
     name: str | None = None
     is_pipeline: bool = False  # Some of its tasks come after others.
+    is_open: bool = False  # More tasks may come while it runs.
+    machines: tuple[Request, ...] = ()  # For each of several, this request as it is there. `machine` is the first's.
+    label: str = ""  # These two are of such a one.
+    overlay: Mapping[str, Any] = field(default_factory=dict)
     selection: Selection | None = None  # If `specs` are only some. Then these two say more, unless it is resumed:
     whole_list: Sequence[TaskSpec] = ()
     only_needed: Container[int] = ()  # The positions of the tasks that did not match themselves.
@@ -177,6 +182,16 @@ class Request:
         """By profile: a digest of the settings that may change what a task computes."""
         return {name: _env_of(resources) for name, resources in self.all_resources.items()}
 
+    def add_profile(self, name: str, profile: Profile) -> None:
+        self.profiles[name] = profile
+        self.all_resources[name], self.envs[name] = profile.resources, _env_of(profile.resources)
+
+    def on(self, machine: Backend, label: str, overlay: Mapping[str, Any], resources: Resources) -> Request:
+        """As it is on one of several machines, so far without profiles."""
+        return replace(
+            self, machine=machine, resources=resources, profiles={}, machines=(), label=label, overlay=overlay
+        )
+
     def reach_of(self, specs: Iterable[TaskSpec]) -> Reach:
         return Reach((spec.folder for spec in specs), self.backward_common)
 
@@ -185,8 +200,8 @@ class Request:
         return bool(resources.strategy["retry_from"] == "folder")
 
     def wants_all_of(self, spec: TaskSpec) -> bool:
-        """Whether all that a task makes in its folder comes home, as no output is declared."""
-        return not (spec.results or self.backward_common)
+        """Whether all that a task makes in its folder comes home: it declares no output, or only those it names."""
+        return not (spec.outputs or (spec.optional and not spec.forwards_named) or self.backward_common)
 
     @property
     def allows_absent(self) -> bool:
@@ -217,6 +232,8 @@ class Request:
             is_pipeline=self.is_pipeline,
             selection=self.selection,
             skip_failed=self.options.skip_failed,
+            is_open=self.is_open,
+            has_machines=bool(self.machines),
         )
 
     @classmethod
@@ -236,7 +253,11 @@ class Request:
         settings = record.state.settings
         if settings is None:
             raise RecordError(f"{record.path} does not say what was to be run: run the submission itself again")
-        machine = machine or backend.from_config(settings.machine)
+        wanted = [site for site in settings.sites if not site.is_dropped and settings.has_machines]
+        machines = [_with_secrets(site, machine) for site in wanted]
+        if machines and machine and machine not in machines:
+            raise ConfigError(f"the run is on {log.some([site.address for site in wanted])}, not on {machine.address}")
+        machine = next(iter(machines), machine) or backend.from_config(settings.machine)
         options = Options.checked(
             exit_on_submit=exit_on_submit,
             clean=settings.clean if clean is None else clean,
@@ -251,9 +272,9 @@ class Request:
 
         def restored(overlay: dict[str, Any]) -> Resources:
             data = profiles.lay_over(settings.resources, overlay)
-            return checked_for(Resources.deserialize(data), machine.option_fields(), quiet=True)
+            return checked_for(Resources.deserialize(data), [] if machines else machine.option_fields(), quiet=True)
 
-        return cls(
+        request = cls(
             work_dir=record.work_dir,
             machine=machine,
             resources=restored({}),
@@ -266,7 +287,24 @@ class Request:
             name=record.state.name,
             is_pipeline=settings.is_pipeline,
             selection=settings.selection,
+            is_open=settings.is_open,
         )
+        return replace(request, machines=tuple(map(request.as_recorded_on, wanted, machines)))
+
+    def as_recorded_on(self, site: SiteSettings, machine: Backend) -> Request:
+        def restored(overlay: dict[str, Any]) -> Resources:
+            data = profiles.lay_over(site.resources, overlay)
+            return checked_for(Resources.deserialize(data), machine.option_fields(), quiet=True)
+
+        there = self.on(machine, site.label, site.overlay, restored({}))
+        for name, (overlay, _) in self.profiles.items():
+            with contextlib.suppress(ConfigError):  # Then its tasks do not fit there.
+                there.add_profile(name, Profile(overlay, restored(overlay)))
+        return there
+
+
+def _with_secrets(site: SiteSettings, given: Backend | None) -> Backend:
+    return given if given and given.address == site.address else backend.from_config(site.machine)
 
 
 def _env_of(resources: Resources) -> str:
@@ -288,20 +326,22 @@ def work_dir_of(machine: Backend, work_base: File) -> Path:
     return Path(machine.context.local_root, base).resolve()
 
 
-def resources_for(machine: Backend, resources: Resources, defaults: Defaults = OURS) -> Resources:
-    """A copy of the resources that this machine can render and run."""
+def resources_for(machine: Backend | None, resources: Resources, defaults: Defaults = OURS) -> Resources:
+    """A copy of the resources that this machine can render and run. Without one, they are to be laid under others."""
     checked = _checked(machine, resources, defaults)
     checked.pool = _is_switched_on("DISPATCHER_POOL") or checked.pool
     return checked
 
 
-def _checked(machine: Backend, resources: Resources, defaults: Defaults, quiet: bool = False) -> Resources:
-    checked = checked_for(resources, machine.option_fields(), quiet, defaults)
+def _checked(machine: Backend | None, resources: Resources, defaults: Defaults, quiet: bool = False) -> Resources:
+    checked = checked_for(resources, machine.option_fields() if machine else [], quiet or not machine, defaults)
     if checked.strategy["strict_shell"] is None:
         checked.strategy["strict_shell"] = defaults.strict_shell
     checked.strategy["retry_from"] = (checked.strategy["retry_from"] or defaults.retry_from).strip().lower()
     if template := checked.strategy["customized_script_header_template_file"]:
         checked.strategy["customized_script_header_template_file"] = os.path.abspath(os.path.expanduser(template))
+    if machine is None:
+        return checked
     header.check(checked, machine.prefix, Checker(defaults=defaults))
     environment.check(checked)
     list(container.lines(checked))

@@ -32,14 +32,9 @@ def narrowed(request: Request) -> Request:
         chosen |= needed
         ahead += needed
     positions = {index: position for position, index in enumerate(sorted(chosen))}
-
-    def renumbered(spec: TaskSpec) -> TaskSpec:
-        after = tuple(positions[each] if isinstance(each, int) else each for each in spec.flow.after)
-        return spec._replace(flow=spec.flow._replace(after=after)) if after else spec
-
     return dataclasses.replace(
         request,
-        specs=[renumbered(specs[index]) for index in positions],
+        specs=[specs[index].renumbered(positions.__getitem__) for index in positions],
         selection=Selection(patterns, len(specs), tuple(positions)),
         whole_list=request.specs,
         only_needed={positions[index] for index in chosen - matched},

@@ -5,18 +5,21 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from dispatcher.config import units
-from dispatcher.engine.backend import Backend
-from dispatcher.engine.outage import Outage
+from dispatcher.engine.outage import Activity, Outage
 from dispatcher.engine.session import Session
+from dispatcher.engine.sites import Place
 from dispatcher.errors import ChangeError
 from dispatcher.model import JobRef, Observation, Run
 from dispatcher.record import journal
-from dispatcher.record.rows import JobState, RunFolder, Stock
+from dispatcher.record.rows import JobState, RunFolder, Stock, TaskState
 from dispatcher.record.values import Home
 from dispatcher.script import layout
+
+T = TypeVar("T")
 
 _RUN_PREFIX = 6  # A run's id begins with this much of its work dir's identity.
 
@@ -33,10 +36,36 @@ def run_prefixes(home: Home) -> list[str]:
 class Target:
     """Each method makes its calls once, and lets a passing fault through. `outage` decides when to call again."""
 
-    def __init__(self, site: str, machine: Backend, session: Session) -> None:
-        self.site, self.machine, self.context = site, machine, machine.context
-        self.outage = Outage(units.seconds(machine.outage_timeout), session)
-        self._record = session.record
+    def __init__(self, place: Place, session: Session, all_targets: list[Target]) -> None:
+        """It adds itself to `all_targets`."""
+        self.site, self.request, self.is_dropped = place
+        self.label, self.machine, self.context = place.label, place.request.machine, place.request.machine.context
+        self.outage = Outage(
+            units.seconds(self.machine.outage_timeout), session, self.label * (len(session.places) > 1)
+        )
+        self._record, self.all = session.record, all_targets
+        self.remote_inputs: set[str] = set()  # Those of the listed tasks that it has.
+        all_targets.append(self)
+
+    @property
+    def live(self) -> list[JobState]:
+        return self._record.state.live_at(self.site)
+
+    def if_it_answers(self, call: Callable[[], T]) -> T | None:
+        """Outside the loop. An outage of the only site is waited out. One of several is passed over instead."""
+        if len(self.all) == 1:
+            return self.outage.wait_out(call)
+        results: list[T] = []
+        if not self.outage.has_faults:
+            self.outage.try_once(Activity.REACH, lambda: results.append(call()))
+        return results[0] if results else None
+
+    def where_it_ran(self, task: TaskState) -> Target:
+        """Or one that has the same files. This one, if there is none."""
+        run = self._record.state.runs.get(task.run)
+        if run is None or run.address == self.machine.address:
+            return self
+        return next((each for each in self.all if run.site == each.site or run.address == each.machine.address), self)
 
     @property
     def folder(self) -> RunFolder | None:
@@ -71,6 +100,7 @@ class Target:
             "host": home.host,
             "work_dir": home.path,
             "identity": home.identity,
+            "address": self.machine.address,
         }
         self.context.prepare(run, json.dumps(manifest).encode() + b"\n")
         self.context.set_access(run)

@@ -12,6 +12,7 @@ _TOKEN = re.compile(r"""[;&|()\n`]|>>|>\|?|<+|(?:[^\s;&|()<>`'"\\]|\\.|'[^']*'|"
 _QUOTED = re.compile(r"""\\(.)|'([^']*)'|"([^"]*)\"""")
 _INTERPRETER = re.compile(r"(.*/)?(\.|source|(ba|z|k|c|tc|da)?sh|python[\d.]*|perl|Rscript|julia|ruby|node)")
 _SCRIPT = re.compile(r".*\.(sh|bash|py|pl|R|r|jl|m|rb|js|lua|tcl|awk)")
+_PLAIN = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 _KEYWORDS = {"if", "elif", "while", "until", "then", "do", "else", "{", "!", "time", "exec"}
 _TESTS = (["["], ["[["], ["test"])  # They read no file. It is often a flag, or one that is waited for.
 _WRITE_ALL = {"tee", "touch", "rm", "truncate", "flock", "mv", "mkdir"}
@@ -23,13 +24,15 @@ class Mentions(NamedTuple):
     read: tuple[str, ...]  # Every other word, as it may be a file.
     run: frozenset[str]  # Those of them that are run as programs. No task writes to its own script.
     written: frozenset[str]
-    appended: frozenset[str]  # Some of those.
+    appended: frozenset[str]  # Some of those,
+    redirected: frozenset[str]  # those after `>`,
+    made: frozenset[str]  # and with those, all that it makes without reading them.
 
 
 @functools.lru_cache(maxsize=1024)
 def mentions_in(steps: tuple[str, ...]) -> Mentions:
     read, run, written, appended = dict[str, None](), set[str](), set[str](), set[str]()
-    ahead = list(steps)
+    redirected, made, ahead = set[str](), set[str](), list(steps)
     while ahead:
         for words in _simple_commands(ahead.pop()):
             operands = [
@@ -39,6 +42,8 @@ def mentions_in(steps: tuple[str, ...]) -> Mentions:
             ]
             if operands and operands[0] in _WRITE_ALL | _WRITE_LAST:
                 written.update(operands[1:] if operands[0] in _WRITE_ALL else operands[-1:])
+            if operands and operands[0] in _WRITE_LAST | {"mv", "tee"}:
+                made.update(operands[1:] if operands[0] == "tee" else operands[-1:])
             if operands[:1] == ["sed"] and any(each.startswith(("-i", "--in-place")) for each in operands):
                 written.add(operands[-1])
             if operands[:2] == ["tee", "-a"]:
@@ -49,13 +54,20 @@ def mentions_in(steps: tuple[str, ...]) -> Mentions:
                     appended.add(word)
                 if before in _NAME_AN_OUTPUT or option in _NAME_AN_OUTPUT:
                     written.add(value)
+                    made.add(value)
+                    redirected.update([word] if before in (">", ">|") else [])
                 elif not before or _INTERPRETER.fullmatch(before) or is_a_script(word):
                     run.add(word)
                 read.update(dict.fromkeys([word, value]))
                 if re.search(r"\s", word) and len(ahead) < 100 and word not in steps:  # As after `bash -c`.
                     ahead.append(word)
     words = [word for word in read if word and word not in written and word[0] not in "-<>"]
-    return Mentions(tuple(words), frozenset(run - written), frozenset(written), frozenset(appended))
+    return Mentions(tuple(words), *map(frozenset, (run - written, written, appended, redirected, made - appended)))
+
+
+def plain_names(words: Iterable[str]) -> list[str]:
+    """Those that are sure to mean a path below the task's folder."""
+    return sorted({name for word in words if _PLAIN.fullmatch(name := word.removeprefix("./"))})
 
 
 def is_among(words: Iterable[str], name: str) -> bool:

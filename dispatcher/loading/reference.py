@@ -45,6 +45,10 @@ def json_schema(kind: str) -> dict[str, Any]:
     submission = _object(schema.submission_fields())
     submission["properties"]["machine"].update(machine)
     submission["properties"]["resources"].update(resources)
+    site = _object(schema.site_fields())
+    site["properties"]["machine"].update(machine)
+    site["properties"]["resources"].update(resources)
+    submission["properties"]["machines"]["items"] = site
     in_a_list = _object([*schema.task_fields(), schema.for_each_field()])
     for key in templates.NUMBERS:  # For a placeholder.
         in_a_list["properties"][key]["type"] = sorted({*in_a_list["properties"][key]["type"], "string"})
@@ -80,6 +84,7 @@ def page() -> str:
         ("Task", [*schema.task_fields(), schema.for_each_field()]),
         ("Resources", schema.resources_fields()),
         ("Machine", schema.machine_fields()),
+        ("An entry of `machines`", schema.site_fields()),
     ):
         lines += [f"## {title}", "", *_table(_rows(fields))]
     for group, title in ((plugins.MACHINES, "batch_type"), (plugins.CONTEXTS, "context_type")):

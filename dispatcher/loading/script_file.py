@@ -31,7 +31,9 @@ def arguments(file: str, **given: Any) -> dict[str, Any]:
             {"command": "python", **each} if isinstance(each, dict) else each for each in table["task_list"]
         ]
     values = submission_file.arguments(table, file, **given)
-    work_dir = work_dir_of(values["machine"] or Machine(), values["work_base"])
+    work_dir = work_dir_of(
+        values["machines"][0].machine if values["machines"] else values["machine"] or Machine(), values["work_base"]
+    )
     # The block is left out of the name and the copy: it may hold a password, and editing the
     # resources in it must not make finished tasks run again. Line numbers stay as they are.
     code = _BLOCK.sub(lambda block: "#\n" * block[0].count("\n") + "#", text)

@@ -16,6 +16,7 @@ from dispatcher.config.loadable import without_comments
 from dispatcher.engine.request import work_dir_of
 from dispatcher.errors import ConfigError, MissingFileError
 from dispatcher.helpers import paths
+from dispatcher.loading import machine_list
 from dispatcher.machines.base import Machine
 from dispatcher.resources import Resources
 from dispatcher.task import Task
@@ -27,6 +28,7 @@ def arguments(
     *,
     allow_ref: bool = False,
     machine: Machine | None = None,
+    machines: Sequence[machine_list.Entry] = (),
     resources: Resources | None = None,
     defaults: Defaults = OURS,
 ) -> dict[str, Any]:
@@ -34,7 +36,11 @@ def arguments(
     checker = Checker(source, defaults)
     data = reading.resolve_refs(data, allow_ref, Path(source).parent, defaults)
     values = checker.mapping(schema.submission_fields(), data, "", foreign=["$schema"], closed=True)
-    if machine is None and values.get("machine") is not None:
+    if values.get("machines") is not None and (values.get("machine") is not None or not values["machines"]):
+        checker.problem("machines", "must not be empty, and takes the place of `machine`")
+    elif machine is None and not machines and values.get("machines"):
+        machines = machine_list.from_data(values["machines"], checker)
+    elif machine is None and not machines and values.get("machine") is not None:
         machine = Machine._build(values["machine"], checker, "machine")
     if resources is None and values.get("resources") is not None:
         resources = Resources._build(values["resources"], checker, "resources")
@@ -44,7 +50,7 @@ def arguments(
         checker.finish()
     built = [_built(entry, checker, f"task_list[{index}]") for index, entry in enumerate(entries)]
     checker.finish()
-    work_dir = work_dir_of(machine or Machine(), values["work_base"])
+    work_dir = work_dir_of(machines[0].machine if machines else machine or Machine(), values["work_base"])
     matching = functools.cache(functools.partial(_matching_folders, work_dir))
     patterns = [
         paths.normalise(each.task_work_path, "task_work_path") if isinstance(each, Task) else "" for each in built
@@ -65,7 +71,7 @@ def arguments(
             if not folders and "{" in pattern and not defaults.allow_slips:
                 _require_no_placeholder(pattern, work_dir, where)
             task_list += Task.map(each, folders) if folders else [each]
-    return {**values, "machine": machine, "resources": resources, "task_list": task_list}
+    return {**values, "machine": machine, "machines": machines or None, "resources": resources, "task_list": task_list}
 
 
 class _Sweep(NamedTuple):

@@ -6,7 +6,7 @@ It can be thrown away. It counts only while the journal is as it was when the ou
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -57,14 +57,14 @@ class Reach:
         return _above(self._places)
 
 
-def records_near(work_dir: Path, reach: Reach, name: str | None = None, but: Path | None = None) -> list[Record]:
+def records_near(work_dir: Path, reach: Reach, name: str | None = None, but: Container[Path] = ()) -> list[Record]:
     """The records that have this name, or may have a file within reach; oldest first."""
     found = []
-    for path in paths_in(work_dir):
+    for path in (each for each in paths_in(work_dir) if each not in but):
         # A driver records its tasks before it ends their reservation, so the reservation is looked at first.
         outline = None if lock.is_reserved(path) else _saved(path)
         is_near = outline is None or reach.meets(outline) or (name and outline.name == name)
-        if is_near and path != but:
+        if is_near:
             found.append(Record(path, work_dir).catch_up())
     return sorted(found, key=lambda record: record.state.created)
 

@@ -102,6 +102,16 @@ def counts_of(state: State) -> dict[str, int]:
     return {status.value: counts[status] for status in Status}
 
 
+def counts_by_machine(state: State) -> dict[str, dict[str, int]]:
+    """Of the tasks that have been in a job, if the record has had several machines."""
+    if not state.has_had_machines:
+        return {}
+    found, running = defaultdict[str, Counter[str]](Counter), running_tasks(state)
+    for task in (each for each in state.listed if each.job and each.phase is not Phase.PENDING):
+        found[state.labels.get(state.site_of(task), "")][status_of(task, running).value] += 1
+    return {label: dict(counts) for label, counts in found.items()}
+
+
 def left_out(state: State) -> int:
     return state.selection.total - len(state.selection.indices) if state.selection else 0
 
@@ -151,6 +161,7 @@ def result_of(
         began=task.attempt.start if task.attempt else None,
         ended=task.attempt.end if task.attempt else None,
         params=json.loads(task.spec.params) if task.spec.params else {},
+        machine=state.labels.get(state.site_of(job), "") if job else "",
         waits_for=[] if task.is_done or task in running else waits_for(state, task, shared),
         blocked_by=name_of(blocked[task], shared) if blocked and task in blocked else None,
     )

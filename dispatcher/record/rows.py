@@ -17,6 +17,7 @@ from dispatcher.record.values import (
     Checkpoint,
     Exit,
     Failure,
+    Feeding,
     Files,
     KeptLot,
     LogOffset,
@@ -203,7 +204,8 @@ class JobState(_Row):
     outputs_optional: bool = False
     pool: str = ""
     seat: int = 0  # The number of its list in the pool.
-    waiting: int = 0  # So many tasks at the end of that list had producers that were not through.
+    waiting: int = 0  # So many tasks at the end of that list had producers that were not through, or came later.
+    is_open: bool = False  # It looks for tasks that are fed to its pool.
 
     # What the scheduler says.
     id: str | None = None
@@ -239,6 +241,7 @@ class JobState(_Row):
 
     # What the driver has done.
     is_offered: bool = False  # The other jobs of its pool can find its list.
+    is_released: bool = False  # It has been told not to wait for more.
     fenced: bool = False
     is_draining: bool = False  # It is to start no more tasks.
     stop: Cause | None = None
@@ -278,6 +281,10 @@ class JobState(_Row):
     def is_resting(self) -> bool:
         """Whether it has left, and may have tasks on its list that other jobs will take when they are ready."""
         return self.waiting > 0 and self.script_is_through
+
+    @property
+    def awaits_tasks(self) -> bool:
+        return self.is_open and not (self.is_released or self.is_draining)
 
     @property
     def is_in_queue(self) -> bool:
@@ -340,6 +347,8 @@ class RunFolder(_Row):
     revoked_at: float = 0.0
     stale_common: set[tuple[str, str]] = set()  # Tree and path: not to be fetched.
     lot: KeptLot | None = None
+    fed: dict[str, int] = {}  # How many tasks, by pool.
+    unshown: list[Feeding] = []  # Those that its jobs cannot see yet.
 
 
 @functools.lru_cache(maxsize=1024, typed=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import msgspec
@@ -31,6 +31,7 @@ class Pool:
     """The index of the jobs that may run each other's tasks."""
 
     id: str
+    site: str = ""
     jobs: list[JobState] = field(default_factory=list)
     seats: int = 0  # How many lists have been given a number.
     open: Tasks = field(default_factory=dict)
@@ -71,6 +72,7 @@ class State(msgspec.Struct, dict=True, eq=False):
     jobs: dict[str, JobState] = {}
     trees: dict[str, Tree] = {}
     runs: dict[str, RunFolder] = {}
+    labels: dict[str, str] = {}  # Of every site that it has had, by key.
     environments: dict[str, Environment] = {}  # By digest.
 
     # Files that are no single task's.
@@ -89,6 +91,7 @@ class State(msgspec.Struct, dict=True, eq=False):
     def build_indexes(self) -> None:
         """By them, a turn of the driver costs as much as its news."""
         self.open_runs = {run.site: run for run in self.runs.values() if not run.is_retired}
+        self.news: Tasks | None = None  # While somebody follows them: the tasks that may have changed.
         self.live: dict[str, JobState] = {}  # The jobs that are not closed.
         self.unappended: dict[str, JobState] = {}  # With an `append_failure`.
         self.pools: dict[str, Pool] = {}  # Of the open runs.
@@ -131,6 +134,11 @@ class State(msgspec.Struct, dict=True, eq=False):
     @property
     def selection(self) -> Selection | None:
         return self.settings.selection if self.settings else None
+
+    @property
+    def has_had_machines(self) -> bool:
+        """Several, or a list of them."""
+        return any(self.labels)
 
     def find(self, uid: str) -> TaskState | None:
         return self.tasks.get(uid) or self.replaced.get(uid)
@@ -181,11 +189,26 @@ class State(msgspec.Struct, dict=True, eq=False):
         """Whether the task's latest job had a run folder that is still in use."""
         return self.is_open(task.run)
 
+    def site_of(self, item: TaskState | JobState) -> str:
+        """For a task, that of its latest job."""
+        return self.runs[item.run].site if item.run in self.runs else ""
+
+    def live_at(self, site: str) -> list[JobState]:
+        run = self.open_runs.get(site)
+        return [job for job in self.live.values() if job.run == run.id] if run else []
+
+    def pools_at(self, site: str) -> list[Pool]:
+        return [pool for pool in self.pools.values() if pool.site == site]
+
+    def at(self, site: str, tasks: Iterable[TaskState]) -> Iterator[TaskState]:
+        """Those of them whose latest job was there."""
+        return (task for task in tasks if self.site_of(task) == site) if site or self.has_had_machines else iter(tasks)
+
     def stock_at(self, site: str) -> Stock:
         return self.open_runs[site].stock if site in self.open_runs else Stock()
 
     def has_current_env(self, task: TaskState) -> bool:
-        return task.env == self.own_envs.get(task.spec.needs.profile, self.env)
+        return task.env.rpartition("+")[2] == self.own_envs.get(task.spec.needs.profile, self.env)
 
     # For entries.
 
@@ -193,7 +216,7 @@ class State(msgspec.Struct, dict=True, eq=False):
         self.jobs[job.name] = job
         self.job_numbers[job.job_hash] = max(self.job_numbers[job.job_hash], int(job.name.rpartition("-")[2]))
         if job.pool and self.is_open(job.run):
-            pool = self.pools.setdefault(job.pool, Pool(job.pool))
+            pool = self.pools.setdefault(job.pool, Pool(job.pool, self.site_of(job)))
             pool.jobs.append(job)
             pool.seats = max(pool.seats, job.seat + 1)
         if job.closed is None:
@@ -259,7 +282,8 @@ class State(msgspec.Struct, dict=True, eq=False):
     def hand_over(self, task: TaskState, job: JobState, number: int, is_open: bool = False) -> None:
         if earlier := self.job_of(task):
             self._index_in_job(task, earlier, is_held=False)
-        task.job, task.number, task.job_created, task.is_open = job.name, number, job.created, is_open
+        task.job, task.number, task.is_open = job.name, number, is_open
+        task.job_created = max(task.job_created, job.created)  # It may have been fed to a job that is older than it.
         self.reindex(task)
 
     def note_attempt(self, job: JobState, number: int, attempt: Attempt) -> None:
@@ -284,6 +308,8 @@ class State(msgspec.Struct, dict=True, eq=False):
     def reindex(self, task: TaskState) -> None:
         """Call it after a change to any field that it reads."""
         is_current, phase = not task.is_dropped, task.phase
+        if self.news is not None:
+            self.news[task] = None
         _file(self.pending, task, is_current and phase is Phase.PENDING)
         _file(self.finished, task, is_current and phase is Phase.FINISHED)
         _file(self.cancelled, task, is_current and task.cancel is not None)

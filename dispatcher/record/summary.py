@@ -26,7 +26,7 @@ def of(state: State, details: bool = False, unlisted: bool = False) -> dict[str,
         "created": state.created,
         "name": state.name,
         "state": state.ending.value if state.ending else "interrupted",
-        "machine": state.settings.machine["batch_type"] if state.settings else None,
+        "machine": machines_of(state),
         "remote": ", ".join(f"{run.address.partition(' ')[2]} ({run.id})" for run in state.open_runs.values()) or None,
         "began": state.began,
         "leftovers": [
@@ -35,6 +35,7 @@ def of(state: State, details: bool = False, unlisted: bool = False) -> dict[str,
             if (lot := run.lot) and not run.is_to_clean
         ],
         "counts": results.counts_of(state),
+        "machines": results.counts_by_machine(state),
         "unlisted_results": len(results.unlisted_results(state)),
         "reasons": results.reasons_of(state),
         "failures": _grouped(results.failures_of(state)),
@@ -42,9 +43,17 @@ def of(state: State, details: bool = False, unlisted: bool = False) -> dict[str,
         "left_out": results.left_out(state),
         "blocked": results.blocked_by_failure(state),
         "unready": sum(task.is_listed and not task.is_done for task in state.lacking),
-        "jobs": [_job(each, _tasks_in(state, each)) for each in (state.jobs if details else state.live).values()],
+        "jobs": [_job(state, each) for each in (state.jobs if details else state.live).values()],
     }
     return {**summary, "tasks": [vars(task) for task in results.all_of(state, unlisted)]} if details else summary
+
+
+def machines_of(state: State) -> str | None:
+    if state.settings is None:
+        return None
+    return " + ".join(site.label for site in state.settings.sites if not site.is_dropped) or str(
+        state.settings.machine["batch_type"]
+    )
 
 
 def save(record: Record) -> None:
@@ -84,7 +93,7 @@ def _tasks_in(state: State, job: JobState) -> int:
     return len({*state.held_by(job), *(state.task_at(job, number) for number in job.attempts)})
 
 
-def _job(job: JobState, tasks: int) -> dict[str, Any]:
+def _job(of_record: State, job: JobState) -> dict[str, Any]:
     state, reason, ended = job.presence.value, job.reason, job.closed
     if job.stage is Stage.CLOSED:
         state, reason = "ended", job.cause.value if job.cause else ""
@@ -95,7 +104,8 @@ def _job(job: JobState, tasks: int) -> dict[str, Any]:
         "id": job.id,
         "state": state,
         "reason": reason,
-        "tasks": tasks,
+        "tasks": _tasks_in(of_record, job),
+        "machine": of_record.labels.get(of_record.site_of(job), ""),
         "host": job.host,
         "submitted": job.created,
         "began": job.began,

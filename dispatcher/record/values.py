@@ -15,6 +15,7 @@ from dispatcher.record.last_words import Words
 from dispatcher.script.layout import NAME_SEPARATOR, ScriptEnd, TaskEnd
 
 Files = tuple[tuple[str, int], ...]  # Each with its name in the task's folder, and its modification time.
+_TICK = 0.02
 GONE = -1  # In the place of the time of a file that a task has removed.
 
 
@@ -84,6 +85,18 @@ class Selection(NamedTuple):
     indices: tuple[int, ...]  # Of the listed tasks, in the whole list.
 
 
+class SiteSettings(NamedTuple):
+    """One of several machines."""
+
+    key: str  # It stays the same from session to session. A record that has only ever had one machine calls that "".
+    label: str  # For people.
+    address: str
+    machine: dict[str, Any]
+    resources: dict[str, Any]  # The submission's, with `overlay` laid over them.
+    overlay: dict[str, Any]
+    is_dropped: bool = False  # It is no longer asked for, and still has something of the run's.
+
+
 class Settings(msgspec.Struct, frozen=True):
     """What the record keeps of a request, so that other commands can carry on without the caller's script."""
 
@@ -103,6 +116,9 @@ class Settings(msgspec.Struct, frozen=True):
     is_pipeline: bool = False
     selection: Selection | None = None
     skip_failed: bool = False
+    is_open: bool = False  # Its tasks came one by one.
+    sites: tuple[SiteSettings, ...] = ()  # Unless there is only the site "".
+    has_machines: bool = False  # It was given as a list, if only of one.
 
 
 class Home(NamedTuple):
@@ -146,6 +162,10 @@ class Attempt(NamedTuple):
     @property
     def has_run(self) -> bool:
         return self.result is not TaskEnd.KEPT
+
+    def may_have_written(self, mtime: int) -> bool:
+        """By the file's time, which may lag the clock by a tick. An old bash gives whole seconds."""
+        return self.start - _TICK <= mtime / 1e9 and (self.end is None or mtime / 1e9 <= self.end + (not self.end % 1))
 
 
 OWN_FAULTS: dict[TaskEnd | None, Cause] = {
@@ -249,6 +269,15 @@ class KeptLot(NamedTuple):
     files: int
     size: int
     until: float
+
+
+class Feeding(NamedTuple):
+    """Tasks that have been added to the end of a job's list."""
+
+    job: str
+    start: int  # The position of the first there,
+    first: int  # and its number among all that its pool has been fed.
+    size: int
 
 
 class Unstored(NamedTuple):

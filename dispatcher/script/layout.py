@@ -127,6 +127,16 @@ def consumers(pool_id: str, tag_or_job: str) -> str:
     return f"{WAITING}/{pool_id}.{tag_or_job}"
 
 
+def fed(pool_id: str, number: int) -> str:
+    """The file that names a task which came after its job was submitted. They are numbered without a gap."""
+    return f"{WAITING}/{pool_id}.fed.{number}"
+
+
+def release(job: str) -> str:
+    """The file that tells a job not to wait for more tasks."""
+    return f"{POOLS}/{job}.go"
+
+
 def image(digest: str) -> str:
     """A container's image, pulled from the URI that has this digest."""
     return f"{IMAGES}/{digest}.sif"

@@ -141,7 +141,7 @@ _dp_next_list() {
     fi
     _dp_list='' _dp_again_as='' _dp_has_passed=0 _dp_last=-1
     _dp_open_unfinished || { ((_dp_fruitless < _dp_most_fruitless)) && _dp_find_list; } ||
-        { ((_dp_is_pipeline)) && _dp_open_ready_task; }
+        { ((_dp_is_pipeline)) && { _dp_open_ready_task || { ((_dp_is_open)) && _dp_open_fed_task; }; }; }
 }
 
 # After a requeue: a task that this job had taken, and was stopped in.

@@ -127,6 +127,7 @@ def _for_waiting_tasks(launch: Launch) -> Iterator[str]:
     yield f"_dp_first_waiting=({firsts}) _dp_last_waiting=({lengths})"
     yield "_dp_first_waiting=${_dp_first_waiting[_dp_element]} _dp_last_waiting=$((_dp_last_waiting[_dp_element] - 1))"
     yield library.load("waiting.sh")
+    yield library.load("open.sh") if launch.is_open else "_dp_is_open=0"
 
 
 def task_lists(launch: Launch, packed: bool = False, checked: bool = False) -> dict[str, bytes]:
@@ -140,11 +141,20 @@ def task_lists(launch: Launch, packed: bool = False, checked: bool = False) -> d
         files[layout.task_list(name)] = _list_of(
             _entry(launch, number, member, packed, checked) for number, member in enumerate(ready)
         )
-        for number, member in enumerate(members[len(ready) :], len(ready)):
-            files[layout.waiting(name, number)] = _list_of([_entry(launch, number, member, packed, checked)])
-            if len(member.spec.flow.feeds) > 1:
-                tags = "".join(f"{tag}\n" for tag in sorted(member.supply.waits_for))
-                files[f"{layout.waiting(name, number)}.after"] = encoded(tags)
+        files.update(single_entries(launch, name, enumerate(members[len(ready) :], len(ready)), packed, checked))
+    return files
+
+
+def single_entries(
+    launch: Launch, job: str, members: Iterable[tuple[int, Member]], packed: bool, checked: bool
+) -> dict[str, bytes]:
+    """For the tasks at these positions of a list, which wait for others or have come later."""
+    files = {}
+    for number, member in members:
+        files[layout.waiting(job, number)] = _list_of([_entry(launch, number, member, packed, checked)])
+        if len(member.spec.flow.feeds) > 1 or (launch.is_open and member.spec.flow.feeds):
+            tags = "".join(f"{tag}\n" for tag in sorted(member.supply.waits_for))
+            files[f"{layout.waiting(job, number)}.after"] = encoded(tags)
     return files
 
 
@@ -236,7 +246,8 @@ def _task(number: int, member: Member, resources: Resources, packed: bool) -> st
     if packed:
         text += f" _dp_staying=({to_keep(spec.flow.remote_outputs)})"
         pack = Parcel("", spec.folder, spec.inputs).key if spec.inputs else ""
-        text += f" _dp_pack={pack} _dp_shared={int(member.shared)} _dp_keep=({to_keep(spec.results)})"
+        keep = to_keep(() if member.keeps_all else spec.results)
+        text += f" _dp_pack={pack} _dp_shared={int(member.shared)} _dp_keep=({keep})"
         if member.shared:
             text += f" _dp_sent=({_patterns(spec.forward)})"
     return text

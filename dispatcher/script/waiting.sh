@@ -24,7 +24,7 @@ _dp_wake_consumers() {
     local tag=${_dp_tags[$2]}
     unset "_dp_tags[$2]"
     _dp_pause=0
-    [[ $1 == ok || $1 == kept || $1 == revoked ]] || _dp_linger=0  # The driver may need the job's end to judge it.
+    [[ $1 == ok || $1 == kept || $1 == revoked ]] || ((_dp_is_open)) || _dp_linger=0  # The driver may need its end to judge that.
     if [[ $1 == ok ]] || { [[ $1 == kept ]] && _dp_has_tag "$tag"; }; then _dp_announce "$tag"; fi
 }
 
@@ -85,12 +85,17 @@ _dp_open_waiting() {
 }
 
 # Not if this job has left one for the others.
-_dp_write_ready_hint() { ((_dp_is_behind)) || _dp_put "pools/$_dp_pool.taken" "$_dp_ready_at"; }
+_dp_write_ready_hint() {
+    ((_dp_is_behind)) && return
+    ((!_dp_ready_at)) || _dp_put "pools/$_dp_pool.taken" "$_dp_ready_at"
+    ((!_dp_is_open)) || _dp_write_fed_hint
+}
 
 # Lingering.
 
 # The driver deals the stages out like cards. So about as many jobs stay as the stages to come can use.
 _dp_has_waiting_tasks() {
+    if ((_dp_is_open)) && ! _dp_is_released; then return 0; fi
     while ((_dp_last_waiting >= _dp_first_waiting)) && _dp_get "claims/$_dp_name.$_dp_last_waiting"; do
         _dp_last_waiting=$((_dp_last_waiting - 1))
     done

@@ -30,17 +30,20 @@ Cells = dict[str, Any]
 def of(records: Sequence[Record], names: Sequence[str], file: File | None) -> dict[str, Any]:
     states, rows = [record.state for record in records], list[tuple[list[Any], Cells, Cells]]()
     statuses = {state: _statuses(state) for state in states}
+    has_machines = any(state.has_had_machines for state in states)
     for record, state in zip(records, states, strict=True):
         shared, values = results.shared_in(state), _metrics_of(record, names, file)
         for task in state.listed:
             seconds = task.attempt and task.attempt.end and round(task.attempt.end - task.attempt.start, 3)
             fixed = [results.name_of(task, shared), statuses[state][task], seconds]
+            fixed += [state.labels.get(state.site_of(task)) if task.job else None] * has_machines
             rows.append((fixed, json.loads(task.spec.params or "{}"), values.get(task, {})))
     params = list(dict.fromkeys(key for _, each, _ in rows for key in each))
     measured = list(dict.fromkeys([*names, *(key for _, _, each in rows for key in each)]))
     return {
         "stages": [row for state in states for row in _stages_of(state, statuses[state])],
         "causes": _causes(states),
+        "fixed": ["task", "state", "seconds", *["machine"] * has_machines],
         "params": params,
         "metrics": measured,
         "rows": [[*fixed, *map(given.get, params), *map(found.get, measured)] for fixed, given, found in rows],

@@ -34,9 +34,11 @@ _terminal = threading.Lock()  # Of several submissions in one process, the first
 
 
 @contextlib.contextmanager
-def display() -> Iterator[Display]:
+def display(may_be_live: bool = True) -> Iterator[Display]:
     # Under the facade, progress must reach the logger's own handlers, and the terminal is the caller's.
-    wanted = log.logger.propagate and log.logger.level <= logging.INFO and os.environ.get("TERM") != "dumb"
+    wanted = (
+        may_be_live and log.logger.propagate and log.logger.level <= logging.INFO and os.environ.get("TERM") != "dumb"
+    )
     live = wanted and sys.stderr is not None and sys.stderr.isatty() and _terminal.acquire(blocking=False)
     progress = _Live() if live else _Plain()
     try:

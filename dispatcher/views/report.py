@@ -12,7 +12,7 @@ from typing import Any
 
 from dispatcher.config.loadable import File
 from dispatcher.helpers.disk import disk_errors
-from dispatcher.record import results, stages
+from dispatcher.record import results, stages, summary
 from dispatcher.record.record import Record
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.state import State
@@ -52,7 +52,7 @@ def _run(state: State) -> dict[str, Any]:
     origin = min((job.created for job in jobs), default=state.began)
     latest = time.time() if state.ending in (None, Ending.LEFT) else state.ended
     return {
-        "machine": state.settings.machine["batch_type"] if state.settings else "",
+        "machine": summary.machines_of(state) or "",
         "origin": origin,
         "counts": results.counts_of(state),
         "names": [results.name_of(task, shared) + ("" if task.is_listed else " (earlier)") for task in indices],
@@ -111,7 +111,8 @@ def _job(state: State, job: JobState, indices: dict[TaskState, int], origin: flo
         if attempt.result is not TaskEnd.KEPT:
             end = attempt.end - node_origin if attempt.end else ended
             bars.append([indices[task], round(attempt.start - node_origin, 3), round(end, 3), _bar(attempt, job)])
-    return [job.id, job.host, round(submitted, 3), began, round(ended, 3), bars]
+    where = " ".join(filter(None, [state.labels.get(state.site_of(job)) if state.has_had_machines else "", job.host]))
+    return [job.id, where, round(submitted, 3), began, round(ended, 3), bars]
 
 
 def _bar(attempt: Attempt, job: JobState) -> _Bar:

@@ -17,12 +17,25 @@ from dispatcher.script.layout import TaskEnd
 
 USES = ("useful", "failed", "superseded")
 MARGIN = 1.25
+_OF_A_MACHINE = ("jobs", "core_hours", "gpu_hours")
 
 
 def of(state: State) -> dict[str, Any]:
+    by_machine: dict[str, list[JobState]] = defaultdict(list)
+    for job in state.jobs.values() if state.has_had_machines else ():
+        by_machine[state.labels.get(state.site_of(job), "")].append(job)
+    costs = {label: _of(state, jobs) for label, jobs in by_machine.items()}
+    machines = {
+        label: {"tasks": (cost["task_seconds"] or {}).get("count", 0), **{key: cost[key] for key in _OF_A_MACHINE}}
+        for label, cost in costs.items()
+    }
+    return {**_of(state, list(state.jobs.values())), "machines": machines}
+
+
+def _of(state: State, jobs: list[JobState]) -> dict[str, Any]:
     now, cores, gpus = time.time(), defaultdict[str, float](float), defaultdict[str, float](float)
     task_times: dict[TaskState, float] = defaultdict(float)
-    for job in state.jobs.values():
+    for job in jobs:
         spells = _spells(job, now)
         held = sum(end - began for began, end in spells)
         uses = []
@@ -33,10 +46,10 @@ def of(state: State) -> dict[str, Any]:
         nodes, cpus, per_node = max(1, job.allocation.nodes), max(1, job.allocation.cpus), job.allocation.gpus
         _charge(cores, nodes * cpus, held, job, [(use, s, task.spec.needs.cpus) for task, use, s in uses])
         _charge(gpus, nodes * per_node, held, job, [(use, s, task.spec.needs.gpus) for task, use, s in uses])
-    peak = max((job.peak_memory or 0 for job in state.jobs.values()), default=0)
+    peak = max((job.peak_memory or 0 for job in jobs), default=0)
     return {
         "name": state.name,
-        "jobs": sum(bool(_spells(job, now)) for job in state.jobs.values()),
+        "jobs": sum(bool(_spells(job, now)) for job in jobs),
         "core_hours": _hours(cores),
         "gpu_hours": _hours(gpus),
         "task_seconds": _spread(list(task_times.values())),

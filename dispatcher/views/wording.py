@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from dispatcher.config import units
 from dispatcher.engine.commands.finish import Conclusion
-from dispatcher.errors import CancelledError, TasksFailedError
+from dispatcher.errors import CancelledError, DispatcherError, TasksFailedError
 from dispatcher.helpers import log, paths
 from dispatcher.model import Cause
 from dispatcher.record import results
@@ -73,6 +73,8 @@ def _conclude(end: Conclusion) -> None:
                 parts.append(f"{end.abandoned:,} abandoned (ratio_unfinished)")
             if end.failures:
                 parts.append(f"{len(end.failures):,} failed (allow_failure)")
+            if end.known:
+                parts.append(f"{end.known:,} failed or cancelled")
             if end.blocked:
                 parts.append(f"{sum(map(len, end.blocked.values())):,} blocked by those")
             if end.left_out:
@@ -80,17 +82,30 @@ def _conclude(end: Conclusion) -> None:
             summary = f"done in {units.brief(end.seconds)}: {', '.join(parts)}"
             log.info(summary)
             notify.send(end.work_dir, end.name, summary)
-        case Ending.CANCELLED:
-            raise CancelledError(f"the run was cancelled; {end.collected:,} of {end.total:,} results are in {where}")
-        case Ending.FAILED:
-            raise TasksFailedError(log.printable("\n".join(_failed_run(end, where))), end.failures)
+    if error := error_of(end):
+        raise error
+
+
+def error_of(end: Conclusion | None) -> DispatcherError | None:
+    if end is None or end.ending not in (Ending.CANCELLED, Ending.FAILED):
+        return None
+    where = shlex.quote(paths.shown(end.work_dir))
+    if end.ending is Ending.CANCELLED:
+        return CancelledError(f"the run was cancelled; {end.collected:,} of {end.total:,} results are in {where}")
+    return TasksFailedError(log.printable("\n".join(_failed_run(end, where))), end.failures)
+
+
+def error_for(task: TaskResult) -> TasksFailedError:
+    """Of one that has ended without a result."""
+    lines = [f"{task.name} could not start, as {task.blocked_by} has failed"] if task.blocked_by else _failures([task])
+    return TasksFailedError(log.printable("\n".join(lines).strip()), [task])
 
 
 def _failed_run(end: Conclusion, where: str) -> list[str]:
     failed, tasks, home = len(end.failures), log.count(end.total, "task"), log.count(end.collected, "result")
     lines = [f"{failed:,} of {tasks} failed; {home} in {where}."]
     blocked = [name for names in end.blocked.values() for name in names]
-    if unfinished := end.total - end.collected - failed - len(blocked):
+    if unfinished := end.unfinished:
         why = "continue_on_failure is off"
         if end.failed_on_trial:
             why = f"the first {end.failed_on_trial} tasks all failed and none succeeded (max_initial_failures)"

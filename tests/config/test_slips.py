@@ -68,7 +68,9 @@ def test_a_machine_with_a_remote_root_and_no_context_never_runs_in_place(context
         Machine("Shell", remote_root="scratch", remote_profile={"hostname": "cluster"}, **context)
 
 
-@pytest.mark.parametrize("words", ["run s --machine a --machine=b", "run s --clean --no-clean", "logs . t -n 1 -n 2"])
+@pytest.mark.parametrize(
+    "words", ["run s --resources a --resources=b", "run s --clean --no-clean", "logs . t -n 1 -n 2"]
+)
 def test_an_option_that_is_given_twice_is_refused(lab, words):
     assert "may be given only once" in lab.cli(*words.split(), status=2).stderr
 

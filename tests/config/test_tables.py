@@ -97,7 +97,7 @@ def test_a_workbooks_cells_become_plain_text(tmp_path):
     with pytest.raises(ConfigError, match="row 3: sample is #DIV/0!"):
         tasks_of(path, "true")
     workbook(path, Data=[*ROWS, ["c", None, "x"]])
-    with pytest.raises(ConfigError, match="row 4: it has no value for T, as below a merged cell"):
+    with pytest.raises(ConfigError, match="row 4: it has no value for T, as below a merged cell or"):
         tasks_of(path)
 
 

@@ -186,6 +186,7 @@ def test_an_input_linked_into_many_folders_is_read_once_and_sent_once(ssh, relay
     model = ssh.write("model", random.Random(0).randbytes(size))
     for i in range(10):
         os.symlink(model, ssh.write(f"t{i}/x").with_name("model"))
+    time.sleep(0.05)  # A file that is younger than a tick of its clock is read every time.
     ssh.run(
         [Task("wc -c <model >out; echo >>model", f"t{i}", ["model"], ["out"]) for i in range(10)], {"group_size": 0}
     )

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,8 @@ import pytest
 
 from dispatcher import Task
 from tests import backends
-from tests.support import crashing, graphs, services
+from tests.several_machines import sites
+from tests.support import crashing, graphs, no_task_claims, services
 from tests.support.lab import Lab
 from tests.support.waiting import until
 
@@ -173,6 +175,46 @@ def test_in_a_pipeline_a_kill_at_any_point_gives_what_the_commands_give_in_order
         killed = [was for was, _ in pool.map(lambda item: pipeline_trial(site, *item, seed), enumerate(points))]
     assert ("before", "record Offered", 1) in points
     assert sum(killed) >= 0.6 * len(points)
+
+
+def move_trial(site, number, point, make_giver, guards=True):
+    """All tasks wait at one site, behind one that ends only when the others have run. Then a second site is added."""
+    lab = lab_for(site, number)
+    lab.remote.chmod(0o777)
+    waits = f"until [ $(wc -l <{lab.ledger}) -ge 4 ]; do sleep 0.1; done"
+    tasks = [lab.task(f"t{i}", waits * (i == 0), "cat in >out; echo $SITE >site", ["out", "site"]) for i in range(4)]
+    giver, taker = make_giver(lab, "giver", max_jobs=1), sites.desk(lab, "taker", max_jobs=1)
+    start = ["run", sites.file(lab, tasks, [giver], {"pool": True}), "--exit-on-submit"]
+    subprocess.run(lab.command(*start) if guards else [sys.executable, no_task_claims.__file__, *start], check=True)
+    lab.wait_for("t0")
+    file = sites.file(lab, tasks, [giver, taker], {"pool": True})
+    status, trace = crashing.drive(file, site.check_interval, point)
+    assert status in (0, -signal.SIGKILL), point
+    assert crashing.drive(file, site.check_interval)[0] == 0, point
+    assert lab.ran() == sites.once(tasks), point
+    assert [lab.read(f"t{i}/out") + lab.read(f"t{i}/site") for i in range(4)] == [
+        f"t{i}{'taker' if i else 'giver'}\n" for i in range(4)
+    ], point
+    assert sites.leaves_nothing(lab), point
+    return status != 0, trace
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("giver", [sites.desk, pytest.param(sites.remote, marks=pytest.mark.slow)])
+def test_a_kill_at_any_point_of_a_move_between_sites_repeats_nothing(lab, giver):
+    _, trace = move_trial(lab, "whole", None, giver)
+    whole_move = trace[: trace.index(("after", "record Collected", 1))]
+    points = [(when, label, n) for when, label, n in whole_move if n <= (1 if label in POLLS else 99)]
+    with ThreadPoolExecutor(4) as pool:
+        killed = [was for was, _ in pool.map(lambda item: move_trial(lab, *item, giver), enumerate(points))]
+    assert {("after", "create", 1), ("before", "record TaskClaims", 1), ("after", "submit", 1)} <= set(points)
+    assert sum(killed) >= 0.75 * len(points)
+
+
+def test_the_sweep_of_a_move_goes_red_without_the_task_claim(lab):
+    with pytest.raises(AssertionError):
+        move_trial(lab, 0, None, sites.desk, guards=False)
+    assert max(Counter((lab.shared / "ledger0").read_text().split()).values()) == 2
 
 
 def test_the_pools_sweep_goes_red_without_the_task_claim(lab):

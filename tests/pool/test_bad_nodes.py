@@ -62,7 +62,7 @@ def job(host, began, last_success=None, gave_up=False):
     ],
 )
 def test_a_node_is_avoided_only_if_another_is_known_to_work(jobs, avoided):
-    assert pools.nodes_to_avoid(Pool("p", jobs)) == avoided
+    assert pools.nodes_to_avoid(Pool("p", jobs=jobs)) == avoided
 
 
 def test_schedulers_are_told_which_nodes_to_avoid(lab):

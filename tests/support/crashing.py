@@ -83,10 +83,11 @@ def _child(file, check_interval, point, guards, environment, umask):
         no_task_claims.switch_off()
     elif not guards:
         _switch_off_look_up_and_claim(machine)
-    for name in CALLS["machine"]:
-        watch(machine, name)
-    for name in CALLS["context"]:
-        watch(machine.context, name)
+    for each in [entry.machine for entry in submission.machines] or [machine]:
+        for name in CALLS["machine"]:
+            watch(each, name)
+        for name in CALLS["context"]:
+            watch(each.context, name)
     for kind in (DiskLeftovers, StoreLeftovers):
         for name in ("survey", "keep", "lots"):
             watch(kind, name)

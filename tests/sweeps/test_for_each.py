@@ -110,6 +110,7 @@ def test_the_shells_own_braces_are_left_alone(lab, command):
     [
         ({"for_each": [{"temp": 1}], "command": "run {temperature}"}, r"row 1: \{temperature\} has no value"),
         ({"for_each": [{"T": 1}], "command": 'run "{t}"'}, "did you mean 'T'"),
+        ({"for_each": [{"x": "*"}], "command": "bash -c 'echo {x}'"}, "text for another shell"),
         ({"for_each": [{"T": None}]}, "must be text or a number, and one is null"),
         ({"for_each": {"T": []}}, "a list is empty"),
         ({"for_each": 3}, "expected a table's path"),

@@ -51,8 +51,59 @@ def test_each_line_runs_once_and_an_added_line_runs_alone(held):
     dispatcher(held, "run", "--commands", "commands.txt")
     assert (ran_since(held), held.read("results/b")) == (["b"], "b")
     held.write("a.in", "edited")
-    dispatcher(held, "run", "--commands", "commands.txt", "--on-change", "rerun")
+    dispatcher(held, "run", "--commands", "commands.txt")
     assert (ran_since(held), held.read("results/a")) == (["a"], "edited")
+
+
+def run_lines(lab, *lines, words=(), status=0):
+    return dispatcher(lab, "run", "--commands", "-", *words, input="\n".join(lines), status=status)
+
+
+LOCAL = pytest.mark.parametrize("holding", ["in-place", "copied"])
+
+
+@LOCAL
+def test_a_new_file_under_a_pattern_or_folder_that_a_line_names_repeats_it(held):
+    lines = ["cat in/*.txt >all", "ls data >listing"]
+    for name, texts in (("a", ("a", "a\n")), ("b", ("ab", "a\nb\n"))):
+        held.write(f"in/{name}.txt", name), held.write(f"data/{name}")
+        run_lines(held, *lines)
+        assert (held.read("all"), held.read("listing")) == texts
+
+
+@LOCAL
+def test_a_line_comes_after_the_one_whose_output_it_reads(held):
+    lines = ["sleep 0.3; sort -r a >b", "sleep 0.2; cp b c.txt", "cat *.txt | head -1 >z"]
+    for text in ("1\n3\n", "5\n1\n"):
+        held.write("a", text)
+        run_lines(held, *lines)
+        assert held.read("z") == max(text.split()) + "\n"
+    assert "3 skipped" in run_lines(held, *lines)
+
+
+@LOCAL
+def test_lines_that_rewrite_use_up_or_replace_files(held):
+    for name in ("edited", "a", "b", "mine", "c", "d/in", "e/in"):
+        held.write(name, "x")
+    lines = ["sed -i s/x/xx/ edited", "gzip a", "gzip b", "echo new >mine", "dd if=c of=copy"]
+    lines += ["cd d && cat in >out", "cd e && cat in >out"]
+    run_lines(held, *lines)
+    assert "7 skipped" in run_lines(held, *lines)
+    assert [each.read_text() for each in held.work.glob(".dispatcher/superseded/*/mine")] == ["x"]
+    held.write("c", "y"), held.write("e/in", "y")
+    assert "5 skipped" in run_lines(held, *lines)
+    run_lines(held, *lines, words=["--only", "sed*", "--rerun"])
+    assert [held.read(name) for name in ("edited", "copy", "d/out", "e/out")] == ["xx", "y", "x", "y"]
+
+
+@LOCAL
+def test_lines_that_write_to_one_file_are_refused_unless_they_add_to_it_in_place(held, holding):
+    for lines in (["echo 1 >r", "echo 2 >r"], ["echo 1 >r", "echo 2 >>r"], ["echo 1 >r", "sed -i s/1/2/ r"]):
+        assert "both write to r" in run_lines(held, *lines, status=2)
+    held.write("all", "head\n")
+    for _ in range(2):
+        run_lines(held, "echo 1 >>all", "echo 2 >>all", status=2 * (holding == "copied"))
+    assert sorted(held.read("all").split()) == ["1", "2"] * (holding == "in-place") + ["head"]
 
 
 def test_lines_from_a_pipe_resume_after_a_failure_and_a_change_of_machine(lab):
@@ -77,7 +128,7 @@ def test_lines_get_readable_names_that_depend_on_no_other_line(lazy):
             ]
         ]
 
-    first, second, twin = names("sim -T 300 > a", "sim -T 300 a", "sim -T 300 > a")
+    first, second, twin = names("sim -T 300 | a", "sim -T 300 a", "sim -T 300 | a")
     assert first.startswith("sim-T-300-a-") and second != first and twin == f"{first}-2"
     assert names("sim -T 300 a") == [second]
 

@@ -17,7 +17,7 @@ from dispatcher.engine.rules.room import our_jobs
 from dispatcher.errors import ConfigError
 from dispatcher.helpers import log, paths
 from dispatcher.model import Cause, TaskSpec
-from dispatcher.record.rows import JobState
+from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.values import Stage
 
 _TREATMENTS = {
@@ -29,9 +29,9 @@ _TREATMENTS = {
 }
 
 
-def check_overlaps(driver: Driver, on_disk: scan.Scan) -> None:
+def check_overlaps(driver: Driver, on_disk: scan.Scan, earlier: list[TaskState]) -> None:
     request = driver.session.request
-    specs = [*(task.spec for task in driver.state.listed[: driver.session.admitted]), *on_disk.specs]
+    specs = [*(task.spec for task in earlier), *on_disk.specs]
     folders = [on_disk.aliases.get(spec.folder, spec.folder) for spec in specs]
     shared, owners, contested = paths.shared_folders(folders), dict[str, TaskSpec](), []
     for folder, spec in (each for each in zip(folders, specs, strict=True) if each[0] in shared):
@@ -73,24 +73,34 @@ def _require_the_same_way_up(driver: Driver, on_disk: scan.Scan) -> None:
                 )
 
 
-def say_what_follows(driver: Driver, decided: Reconciliation) -> None:
+def say_what_follows(driver: Driver, decided: Reconciliation, is_first: bool) -> None:
     request, state = driver.session.request, driver.state
     counts = decided.counts
     parts = ", ".join(f"{counts[each]:,} {words}" for each, words in _TREATMENTS.items() if counts[each])
-    log.info(f"{log.count(len(decided.decisions), 'task')} on {type(request.machine).__name__}: {parts}")
+    where = " + ".join(site.target.label for site in driver.sites if not site.target.is_dropped)
+    if is_first:
+        log.info(
+            f"open on {where}"
+            if request.is_open
+            else f"{log.count(len(decided.decisions), 'task')} on {where}: {parts}"
+        )
     if replacing := sum(decision.replaces for decision in decided.decisions):
         log.warn(f"a new command replaces the earlier results of {log.count(replacing, 'task')}")
-    if counts[Treatment.RUN] and (reason := driver.site.policy.why_no_pool()):
+    if is_first and counts[Treatment.RUN] and not driver.spreader and (reason := driver.site.policy.why_no_pool()):
         log.warn(f"running without a pool: {reason}")
     if repeats := Counter(decision.reason for decision in decided.decisions if decision.repeats):
         reasons = [
             reason if len(repeats) == 1 else f"{reason} ({number:,})" for reason, number in repeats.most_common()
         ]
         log.runs_again(repeats.total(), log.some(reasons, 3))
-    if decided.is_earlier_stage:
+    if decided.is_earlier_stage or request.is_open:
         return
     ours = set(our_jobs(state))
-    _say_what_becomes_of_queued_jobs([job for job in ours if job.stage is Stage.QUEUED], driver.site.policy)
+    for site in driver.sites:
+        queued = [job for job in site.target.live if job in ours and job.stage is Stage.QUEUED]
+        _say_what_becomes_of_queued_jobs(queued, site.policy)
+        if site.target.is_dropped and site.target.folder:
+            log.info(f"{site.target.label} is no longer asked for: it finishes what it is running, and gets no more")
     if jobs := [job.id or job.name for job in state.live.values() if job not in ours]:
         log.info(f"left alone, as their tasks are no longer listed: {log.count(len(jobs), 'job')} ({log.some(jobs)})")
     if away := [task.spec.name or task.spec.folder for task in state.finished if not task.is_listed]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 
@@ -13,7 +14,7 @@ from dispatcher.engine.loop.driver import Driver
 from dispatcher.engine.request import Callback, Request
 from dispatcher.engine.resume import recovery
 from dispatcher.engine.session import Session
-from dispatcher.errors import ConfigError, DispatcherError, RecordError
+from dispatcher.errors import ConfigError, DispatcherError, RecordError, RemoteError
 from dispatcher.helpers import log
 from dispatcher.record import entries
 from dispatcher.record.lock import BusyError, Message
@@ -37,11 +38,11 @@ def attached(
         recovery.check_home(record)
         request = Request.from_record(record, machine, on_task_done=on_task_done)
         driver = stack.enter_context(run.driving(Session(request, record)))
-        outage = driver.site.target.outage
-        outage.patience = min(outage.patience, PATIENCE)
-        if (folder := driver.site.target.folder) and not recovery.is_within_sight(driver.site.target):
-            raise ConfigError(f"the run is on {folder.address}, not on {request.machine.address}")
-        recovery.take_new_name(record, driver.site.target)
+        for target in driver.site.target.all:
+            target.outage.patience = min(target.outage.patience, PATIENCE)
+            if target.folder and not recovery.is_within_sight(target):
+                raise ConfigError(f"the run is on {target.folder.address}, not on {target.machine.address}")
+            recovery.take_new_name(record, target)
         yield driver
 
 
@@ -68,15 +69,14 @@ def cancel(record: Record, machine: Backend | None) -> int:
     with attached(record, machine, lock=True) as driver:
         state = record.state
         jobs = jobs or len(state.live)  # Only now: attaching finds out that a copy of a work dir has none of its own.
-        if driver.site.target.folder and (state.live or state.ending not in (Ending.COMPLETE, Ending.CANCELLED)):
+        if state.open_runs and (state.live or state.ending not in (Ending.COMPLETE, Ending.CANCELLED)):
             admission.refresh(driver)
             driver.session.cancelling = True
             driver.run()
             finish.fetch_checkpoints(driver)
             finish.make_durable(driver.session)
             record.add(entries.Ended(driver.session.now(), Ending.CANCELLED))
-        if driver.site.target.folder:
-            driver.site.closer.cancel_strays()
+        finish.cancel_strays(driver)
     return jobs
 
 
@@ -93,7 +93,8 @@ def _cancel_through_driver(record: Record, machine: Backend | None) -> int:
 def cancel_recorded_jobs(record: Record, machine: Backend | None) -> None:
     """Tell the scheduler, beside a driver that holds the record and cannot act just now."""
     with attached(record, machine, lock=False) as driver:
-        driver.site.target.cancel(record.state.live.values())
+        for target in driver.site.target.all:
+            target.cancel(target.live)
 
 
 def fetch(record: Record, machine: Backend | None) -> int:
@@ -110,8 +111,10 @@ def fetch(record: Record, machine: Backend | None) -> int:
     with contextlib.suppress(BusyError), attached(record, machine, lock=True) as driver:
         admission.refresh(driver)
         driver.fetch_results()
-        driver.site.transfers.fetch_checkpoints()
+        for site in driver.reachable:
+            site.transfers.fetch_checkpoints()
         finish.make_durable(driver.session)
+        _require_all_reached(driver, "what has finished there is not home")
     return record.state.counts[Phase.COLLECTED] - before
 
 
@@ -130,14 +133,22 @@ def clean(
         admission.refresh(driver)
         if not force and (at_stake := _at_stake(driver)):
             raise RecordError(f"not cleaning: {'; '.join(at_stake)}. --force cleans all the same")
-        driver.site.target.outage.wait_out(lambda: driver.site.target.cancel(record.state.live.values()))
-        if driver.site.target.folder:
-            driver.site.closer.cancel_strays()
+        for target in driver.site.target.all:
+            target.if_it_answers(functools.partial(target.cancel, target.live))
+        finish.cancel_strays(driver)
         finish.make_durable(driver.session)
-        if not driver.site.cleaner.clean(keep_leftovers):
-            raise RecordError("the remote files were not all removed")
-        if kept:
-            staying.remove(driver.session, driver.site.target)
+        if failed := [site.target.label for site in driver.reachable if not site.cleaner.clean(keep_leftovers)]:
+            raise RecordError(
+                "the remote files were not all removed" + f" from {log.some(failed)}" * bool(driver.spreader)
+            )
+        for site in driver.reachable if kept else ():
+            staying.remove(driver.session, site.target)
+        _require_all_reached(driver, "its files stay")
+
+
+def _require_all_reached(driver: Driver, consequence: str) -> None:
+    if away := [site.target.label for site in driver.sites if not site.link.is_up]:
+        raise RemoteError(f"{log.some(away)} could not be reached, so {consequence}. Give this command again later")
 
 
 def _at_stake(driver: Driver) -> list[str]:
@@ -148,7 +159,7 @@ def _at_stake(driver: Driver) -> list[str]:
         all_listed = all(task.is_listed for task in state.finished)
         how = "dispatcher fetch" if all_listed else "list all the tasks and run it again"
         found.append(f"{log.count(len(state.finished), 'result')} not home yet ({how})")
-    if saved := driver.site.transfers.only_remote_checkpoints():
+    if saved := [task for site in driver.sites for task in site.transfers.only_remote_checkpoints()]:
         names = log.some([task.spec.name or task.spec.folder for task in saved])
         found.append(f"the only copy of the checkpoint of {names} is remote (dispatcher fetch, once its job has ended)")
     may_be_due = state.common_due and driver.session.request.backward_common and state.ending is not Ending.FAILED

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dispatcher.engine.loop.driver import Driver
+from dispatcher.engine.loop.site import Site
 from dispatcher.engine.request import OnChange
 from dispatcher.engine.resume import meanwhile
 from dispatcher.engine.rules import appends, parts, retries
@@ -39,18 +41,24 @@ class Conclusion:
     held_back: int = 0  # Tasks that stay cancelled until `dispatcher retry`.
     blocked: dict[str, list[str]] = field(default_factory=dict)  # By the failed task.
     left_out: int = 0  # By `only`.
+    known: int = 0  # Failures besides these, which the script of an open run has dealt with.
+
+    @property
+    def unfinished(self) -> int:
+        blocked = sum(map(len, self.blocked.values()))
+        return self.total - self.collected - len(self.failures) - self.known - blocked
 
 
 def finish(driver: Driver, ending: Ending) -> Conclusion:
     session, state, request = driver.session, driver.state, driver.session.request
-    if ending is not Ending.LEFT and driver.site.target.folder:
-        driver.site.closer.cancel_strays()
+    if ending is not Ending.LEFT:
+        cancel_strays(driver)
         fetch_checkpoints(driver)
     make_durable(session)
     allow_failure = request.resources.strategy["allow_failure"]
     if ending is Ending.FAILED and allow_failure and not any(map(results.is_cancelled, state.listed)):
         ending = Ending.COMPLETE
-    if ending is not Ending.LEFT and driver.site.target.folder:
+    if ending is not Ending.LEFT and state.open_runs:
         driver.site.way.after_the_run(is_complete=state.counts[Phase.COLLECTED] == len(state.listed))
         _warn_of_unstored_files(state)
     if ending is Ending.COMPLETE:
@@ -73,10 +81,16 @@ def _warn_of_unstored_files(state: State) -> None:
 
 def fetch_checkpoints(driver: Driver) -> None:
     """The session is ending anyway, and `clean` will not remove what has not come."""
-    try:
-        driver.site.transfers.fetch_checkpoints()
-    except (RemoteError, CancelledError) as error:
-        log.warn(f"checkpoints did not come home; use `dispatcher fetch`: {error}")
+    for site in driver.reachable:
+        try:
+            site.transfers.fetch_checkpoints()
+        except (RemoteError, CancelledError) as error:
+            log.warn(f"checkpoints did not come home; use `dispatcher fetch`: {error}")
+
+
+def cancel_strays(driver: Driver) -> None:
+    for site in (each for each in driver.reachable if each.target.folder):
+        site.closer.cancel_strays()
 
 
 def finish_earlier_stage(driver: Driver) -> Conclusion:
@@ -149,7 +163,16 @@ def _complete(driver: Driver, lacking: list[str]) -> None:
         raise ChangeError(question)
     if is_whole and not session.request.selection:
         set_success_file(driver, present=True)
-    cleaning, folder = session.request.options.clean, driver.site.target.folder
+    for site in driver.sites:
+        if site.link.is_up:
+            _clean(driver, site, is_whole)
+        elif site.target.folder:
+            log.warn(f"{site.target.label} does not answer, so its files stay; `dispatcher clean` removes them")
+
+
+def _clean(driver: Driver, site: Site, is_whole: bool) -> None:
+    session, state = driver.session, driver.state
+    cleaning, folder = session.request.options.clean, site.target.folder
     if folder and folder.is_kept and cleaning is not Cleaning.NEVER:
         log.info("the remote files stay, as an earlier run was told not to clean them; `dispatcher clean` removes them")
     if folder and cleaning is Cleaning.NEVER:
@@ -157,10 +180,12 @@ def _complete(driver: Driver, lacking: list[str]) -> None:
     if cleaning is Cleaning.NEVER or (folder and folder.is_kept) or (cleaning is Cleaning.ON_SUCCESS and not is_whole):
         return
     # Failed tasks, and those that are no longer listed, may have jobs, results or checkpoints out there.
-    if state.live or any(task.job and task.is_unfinished for task in state.tasks.values()):
+    if site.target.live or any(
+        task.job and task.is_unfinished for task in state.at(site.target.site, state.tasks.values())
+    ):
         return
     if all(task.is_listed for task in parts_not_home(driver)):
-        driver.site.cleaner.clean(keep_leftovers=cleaning is not Cleaning.ALWAYS)
+        site.cleaner.clean(keep_leftovers=cleaning is not Cleaning.ALWAYS)
 
 
 def parts_not_home(driver: Driver) -> list[TaskState]:
@@ -187,7 +212,7 @@ def make_durable(session: Session) -> None:
 
 
 def set_success_file(driver: Driver, present: bool) -> None:
-    request, target = driver.session.request, driver.site.target
+    request = driver.session.request
     if not (name := request.success_file):
         return
     path = request.work_dir / name
@@ -200,4 +225,5 @@ def set_success_file(driver: Driver, present: bool) -> None:
             log.warn(f"{name} is the success_file; what it held is in {driver.site.way.superseded}")
         else:
             path.unlink(missing_ok=True)
-    target.outage.wait_out(lambda: target.context.mark_success(target.run_named(""), name, present))
+    for target in (each for each in driver.site.target.all if not each.is_dropped):
+        target.if_it_answers(functools.partial(target.context.mark_success, target.run_named(""), name, present))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from dispatcher.contexts import logbox
+from dispatcher.engine.backend import Backend
 from dispatcher.engine.files import log_offsets
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.errors import DispatcherError
@@ -27,11 +28,11 @@ PIECE = 4 << 20
 
 def task_file(driver: Driver, task: TaskState, name: str, stream: str, offset: int) -> bytes | None:
     """The piece of a file in a task's folder that begins at an offset, or its last bytes; None if it cannot be seen."""
-    target, limit = driver.site.target, PIECE if offset >= 0 else 0
+    target, limit = driver.site_of(task).target, PIECE if offset >= 0 else 0
     if _is_in_the_work_dir(driver, task, name):
         return _piece_of(driver.session.request.work_dir / task.spec.folder / name, offset)
     is_remote = driver.state.ran_in_this_run(task)
-    kept = Path(driver.site.holding.kept_log(task, name)) if task.job and name in task.spec.logs else None
+    kept = Path(driver.site_of(task).holding.kept_log(task, name)) if task.job and name in task.spec.logs else None
     if kept and not is_remote and (task.is_done or shared_disk.is_file(kept)):
         return _piece_of(kept, offset) or b""  # An empty log has no file.
     if (
@@ -57,7 +58,7 @@ def at_home(driver: Driver, task: TaskState, name: str) -> str | None:
     if _is_in_the_work_dir(driver, task, name):
         path = f"{driver.session.request.work_dir}/{paths.join(task.spec.folder, name)}"
     elif task.job and name in task.spec.logs:
-        path = driver.site.holding.kept_log(task, name)
+        path = driver.site_of(task).holding.kept_log(task, name)
     else:
         return None
     return path if shared_disk.is_file(path) else None
@@ -105,7 +106,7 @@ def all_output(driver: Driver, task: TaskState, file: str | None) -> Iterator[by
                 has_printed = has_printed or bool(piece)
                 yield piece
             yield b"\n"
-    may_be_in_job_log = not spec.outlog or not driver.site.target.context.live
+    may_be_in_job_log = not spec.outlog or not driver.site_of(task).target.context.live
     job = driver.state.job_of(task)
     if not has_printed and may_be_in_job_log and job and len(job.members) + len(job.taken) == 1:
         yield from _JobLog(driver)(job)
@@ -115,24 +116,23 @@ class _JobLog:
     """Each call gives what is new, starting over when there is another job."""
 
     def __init__(self, driver: Driver) -> None:
-        self._target, self._record, self._cursors = driver.site.target, driver.session.record, dict[str, str]()
+        self._driver, self._record, self._cursors = driver, driver.session.record, dict[str, str]()
 
     def __call__(self, job: JobState | None) -> Iterator[bytes]:
         if job is None or job.id is None:
             yield b""
             return
-        target = self._target
+        target = self._driver.site_of(job).target
         (ref,) = target.refs([job])
         while True:
             cursor = self._cursors.get(ref.name, "")
-            read_page = functools.partial(self._read, ref, cursor)
+            read_page = functools.partial(self._read, target.machine, ref, cursor)
             page, self._cursors[ref.name] = target.outage.wait_out(read_page)
             yield page
             if self._cursors[ref.name] == cursor:
                 return
 
-    def _read(self, job: JobRef, cursor: str) -> tuple[bytes, str]:
-        machine = self._target.machine
+    def _read(self, machine: Backend, job: JobRef, cursor: str) -> tuple[bytes, str]:
         if name := machine.log_name(job):
             kept = Path(self._record.logs_of(job.run.id), os.path.basename(name))
             if (page := _piece_of(kept, int(cursor or 0))) is not None:
@@ -157,7 +157,7 @@ class _Source:
         for piece in _pieces(self._file, self._offset):
             self._offset, is_visible = self._offset + len(piece), True
             yield piece
-        if not is_visible and not self.driver.site.target.context.live and self.stream == "out":
+        if not is_visible and not self.driver.site_of(self.watch.job).target.context.live and self.stream == "out":
             self.name = None  # This service shows only the job's output.
         if self.name is None:
             yield from self._job_log(self.watch.job)
@@ -194,7 +194,8 @@ def read(
             has_news = True
             yield each
         pause = FIRST_PAUSE if has_news else min(1.5 * pause, LONGEST_PAUSE)
-    if follow and watch.job and not driver.site.target.machine.log_name(*driver.site.target.refs([watch.job])):
+    target = driver.site_of(watch.job).target
+    if follow and watch.job and not target.machine.log_name(*target.refs([watch.job])):
         time.sleep(LATE_LINES)
         yield from _news(sources)
 
@@ -260,7 +261,7 @@ class _Watch:
         return self._alone and (job is None or _is_over(job))  # A driver would try it again.
 
     def _keep_up(self) -> None:
-        record, observer = self._driver.session.record, self._driver.site.observer
+        record, observer = self._driver.session.record, self._driver.site_of(self.job).observer
         if not self._alone:
             self._alone = not record.driver.holder()
             record.catch_up()

@@ -18,6 +18,9 @@ PATIENCE = 15  # With an outage of the old machine.
 def is_moving(driver: Driver) -> bool:
     """Whether the run is to go on on another machine. Two clusters that share a disk are two machines."""
     session, target, run = driver.session, driver.site.target, driver.site.target.folder
+    if driver.spreader:
+        _require_copies(driver)
+        return False
     if run is None or not recovery.is_within_sight(target):
         return run is not None
     if foreign := target.outage.wait_out(driver.site.observer.foreign_jobs):
@@ -28,6 +31,25 @@ def is_moving(driver: Driver) -> bool:
         return True
     recovery.take_new_name(session.record, target)
     return False
+
+
+def _require_copies(driver: Driver) -> None:
+    """A site that has been dropped finishes beside the others, which it cannot if any works on the user's own files."""
+    if any(site.holding.has_originals for site in driver.sites):
+        for site in (each for each in driver.sites if each.target.is_dropped):
+            if site.target.live or any(driver.state.at(site.target.site, driver.state.finished)):
+                raise ConfigError(
+                    f"the run is unfinished on {site.target.label}, and a machine that works in place cannot share it "
+                    "with others. First use `dispatcher resume`, or `dispatcher cancel`"
+                )
+
+
+def retire_unfit_sites(driver: Driver) -> None:
+    """Those that `_require_copies` has found to be through."""
+    if driver.spreader and any(site.holding.has_originals for site in driver.sites):
+        for site in (each for each in driver.sites if each.target.is_dropped and each.target.folder):
+            site.transfers.fetch_checkpoints()
+            driver.session.record.add(entries.RunRetired(driver.session.now(), clean=False, site=site.target.site))
 
 
 def stop_old_jobs(driver: Driver) -> bool:
@@ -47,12 +69,14 @@ def stop_old_jobs(driver: Driver) -> bool:
         with contextlib.closing(
             Driver(Session(Request.from_record(session.record), session.record, session.clock))
         ) as old:
-            old.site.target.outage.patience = min(old.site.target.outage.patience, PATIENCE)
+            for each in old.sites:
+                each.target.outage.patience = min(each.target.outage.patience, PATIENCE)
             old.session.takes_messages = False
             old.catch_up()
             old.session.cancelling = True
             old.run()
-            old.site.transfers.fetch_checkpoints()
+            for each in old.sites:
+                each.transfers.fetch_checkpoints()
     except DispatcherError as error:
         if state.live and session.request.options.on_change is not OnChange.RERUN:
             raise ChangeError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from dispatcher.engine.commands import run
 from dispatcher.engine.commands.admission import Admission
 from dispatcher.engine.loop.driver import Driver
+from dispatcher.engine.loop.site import Site
 from dispatcher.engine.request import Request
 from dispatcher.engine.resume import choose_record
 from dispatcher.engine.resume.decisions import Treatment
@@ -21,7 +23,8 @@ from dispatcher.engine.session import Session
 from dispatcher.engine.target import run_prefix
 from dispatcher.helpers import paths
 from dispatcher.record import entries, results, stages
-from dispatcher.record.rows import JobState, TaskState
+from dispatcher.record.rows import TaskState
+from dispatcher.record.state import State
 from dispatcher.record.values import Phase
 
 
@@ -46,6 +49,7 @@ class Plan:
     places: list[Place | None] = field(default_factory=list)  # One for each task.
     bytes_to_send: int | None = None  # Of inputs, before compression. None if tasks read them where they are.
     waits_for: list[tuple[str, ...]] = field(default_factory=list)  # For each task, as in `TaskResult`.
+    machines: list[str] = field(default_factory=list)  # Likewise, if there are several.
 
 
 @contextlib.contextmanager
@@ -69,10 +73,11 @@ def plan(request: Request) -> Plan:
         state = driver.state
         stopped_first = [retries.for_free(task) for task in state.replaced.values() if state.find(task.uid) is task]
         driver.session.record.add(entries.Judged(driver.session.now(), stopped_first))
-        if driver.site.policy.has_pools and (state.pending or state.pools):  # The cap decides how many jobs a pool has.
-            driver.site.target.outage.wait_out(driver.site.learn_job_cap)
-        driver.site.backlog.refill(state, driver.site.policy)
-        groups = [group for queue in driver.site.backlog.queues.values() for group in queue]
+        for site in driver.sites:  # The cap decides how many jobs a pool has.
+            if site.policy.has_pools and (state.pending or state.pools):
+                site.target.if_it_answers(site.learn_job_cap)
+        driver.group_all()
+        groups = [(site, group) for site in driver.sites for queue in site.backlog.queues.values() for group in queue]
         shared = paths.shared_folders(spec.folder for spec in request.specs)
         blocked = stages.blockage(state).blocked
         tasks = [
@@ -83,23 +88,32 @@ def plan(request: Request) -> Plan:
             else PlannedTask(results.name_of(task, shared), decision.treatment.value, decision.reason)
             for task, decision in zip(state.listed, decided.decisions, strict=True)
         ]
-        places = [_place_of(state.job_of(task), task) for task in state.listed]
-        free = Room(state, our_jobs(state), driver.site.policy)
-        more = sum(
-            pools.more_jobs(pool, state, free, driver.site.policy) for pool in state.pools.values() if not groups
+        places = [_place_of(state, task) for task in state.listed]
+        more = 0 if groups else sum(map(functools.partial(_more_jobs, state), driver.sites))
+        script = _script_of(state, *groups[0]) if groups else None
+        to_send = (
+            None if driver.site.holding.has_originals else sum(site.transfers.bytes_to_send() for site in driver.sites)
         )
-        script = _script_of(driver, groups[0]) if groups else None
-        to_send = None if driver.site.target.context.reads_originals else driver.site.transfers.bytes_to_send()
+        machines = [
+            state.labels.get(state.site_of(task), "") if place and state.has_had_machines else ""
+            for task, place in zip(state.listed, places, strict=True)
+        ]
         waits_for = [() if task.is_done else tuple(results.waits_for(state, task, shared)) for task in state.listed]
-        return Plan(tasks, len(groups) + more, script, places, to_send, waits_for)
+        return Plan(tasks, len(groups) + more, script, places, to_send, waits_for, machines)
 
 
-def _place_of(job: JobState | None, task: TaskState) -> Place | None:
+def _more_jobs(state: State, site: Site) -> int:
+    free = Room(state, our_jobs(state, site.target.site), site.policy)
+    return sum(pools.more_jobs(pool, state, free, site.policy) for pool in state.pools_at(site.target.site))
+
+
+def _place_of(state: State, task: TaskState) -> Place | None:
+    job = state.job_of(task)
     return Place(job.id, job.host_of(task.attempt)) if job and job.id and task.phase is not Phase.PENDING else None
 
 
-def _script_of(driver: Driver, group: Group) -> str:
-    target, state = driver.site.target, driver.state
+def _script_of(state: State, site: Site, group: Group) -> str:
+    target = site.target
     folder = target.run if target.folder else target.run_named(run_prefix(state.home) + "0" * 8)
-    launch = target.outage.wait_out(lambda: driver.site.submitter.build(folder, [group]))
+    launch = target.outage.wait_out(lambda: site.submitter.build(folder, [group]))
     return launch.files[launch.script].decode(errors="replace")

@@ -17,7 +17,7 @@ from dispatcher.engine.resume import choose_record
 from dispatcher.engine.resume.choose_record import Kin
 from dispatcher.engine.rules.room import our_jobs
 from dispatcher.engine.session import Session
-from dispatcher.errors import CancelledError, FileError, MissingFileError
+from dispatcher.errors import CancelledError, FileError, MissingFileError, RemoteError
 from dispatcher.helpers import disk, log, shared_disk
 from dispatcher.helpers.bulk import in_bulk
 from dispatcher.record import summary
@@ -39,7 +39,8 @@ def opened(
             driver = held.enter_context(driving(Session(request, choice.record, clock), display))
             admission = Admission(driver, choice, kin)
             del kin  # It would stay in memory for the whole run.
-            admission.admit(request.specs)
+            if request.specs:
+                admission.admit(request.specs)
             request.specs.clear()  # The record has them now.
         yield driver, admission
 
@@ -56,6 +57,7 @@ def carry_out(driver: Driver) -> Conclusion | None:
         return None
     if not driver.session.record.writable:
         return finish.finish_earlier_stage(driver)
+    _open_folders(driver)
     while True:
         if state.counts[Phase.COLLECTED] < len(state.listed) or (
             state.common_due and driver.session.request.backward_common
@@ -65,6 +67,17 @@ def carry_out(driver: Driver) -> Conclusion | None:
         jobs_are_alive = bool(our_jobs(state))
         if ending is Ending.LEFT or jobs_are_alive or driver.site.common_outputs.collect():
             return finish.finish(driver, ending)
+
+
+def _open_folders(driver: Driver) -> None:
+    """So that one of several machines that is misconfigured is refused before any job is submitted."""
+    for site in (
+        each for each in driver.sites if driver.spreader and driver.state.pending and not each.target.is_dropped
+    ):
+        try:
+            site.target.if_it_answers(site.submitter.open_run)
+        except (RemoteError, FileError) as error:
+            raise type(error)(f"{site.target.label}: {error}") from error
 
 
 def require_work_dir(request: Request) -> None:

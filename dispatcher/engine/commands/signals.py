@@ -31,13 +31,17 @@ def leaving_politely(work_dir: Path) -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, Terminated):
-        where = shlex.quote(paths.shown(work_dir))
-        log.warn(
-            "interrupted; submitted jobs keep running.\n"
-            f"  To carry on: run the same command again, or dispatcher resume {where}\n"
-            f"  To stop them: dispatcher cancel {where}"
-        )
+        say_how_to_go_on(work_dir)
         raise
     finally:
         if takes_over and signal.getsignal(signal.SIGTERM) is _terminate:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def say_how_to_go_on(work_dir: Path) -> None:
+    where = shlex.quote(paths.shown(work_dir))
+    log.warn(
+        "interrupted; submitted jobs keep running.\n"
+        f"  To carry on: run the same command again, or dispatcher resume {where}\n"
+        f"  To stop them: dispatcher cancel {where}"
+    )

@@ -43,7 +43,9 @@ def give(order: Order, record: Record, machine: Backend | None) -> int:
         return 0
     if order.deed is Deed.CANCEL:
         with control.attached(record.reread(), machine, lock=False) as driver:
-            _require_separable(record.state, tasks, driver.site.policy.traits.can_fence)
+            _require_separable(
+                record.state, tasks, all(site.policy.traits.can_fence for site in map(driver.site_of, tasks))
+            )
     file = Orders(record.path).leave(order)
     lock.send(Message.STEER)
     if lock.is_held_by_this_thread():
@@ -81,16 +83,18 @@ def _require_separable(state: State, tasks: list[TaskState], can_be_told: bool) 
 
 def folder_of(driver: Driver, task: TaskState) -> str | None:
     """Where the task works, if it has such a place now."""
-    if not driver.site.holding.has_copies:
+    site = driver.site_of(task)
+    if not site.holding.has_copies:
         return str(driver.session.request.work_dir / task.spec.folder)
-    if not (task.id in driver.site.target.stock.tasks or driver.state.ran_in_this_run(task)):
+    if not (task.id in site.target.stock.tasks or driver.state.ran_in_this_run(task)):
         return None
-    return driver.site.target.context.location(driver.site.target.run, task.tree, task.spec.folder)
+    return site.target.context.location(site.target.run, task.tree, task.spec.folder)
 
 
 def kept_by(driver: Driver, task: TaskState) -> list[str]:
     """Where its remote outputs are."""
-    target, spec = driver.site.target, task.spec
+    site = driver.site_of(task)
+    target, spec = site.target, task.spec
     if task.kept is None:
         folder = driver.session.request.work_dir / spec.folder
         return [
@@ -103,8 +107,9 @@ def kept_by(driver: Driver, task: TaskState) -> list[str]:
 
 def copy_partial(driver: Driver, task: TaskState) -> Path:
     """Copy a task's files as they are to a new folder under the record's, and return that."""
+    site = driver.site_of(task)
     work_dir, spec = driver.session.request.work_dir, task.spec
-    if driver.site.holding.has_copies and not driver.state.ran_in_this_run(task):
+    if site.holding.has_copies and not driver.state.ran_in_this_run(task):
         raise DispatcherError(
             f"{spec.name or spec.folder} has no remote files: it has not started, or they are cleaned"
         )
@@ -114,11 +119,9 @@ def copy_partial(driver: Driver, task: TaskState) -> Path:
         place = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=parent))
         make_folders(place / spec.folder)
     inbox, patterns = Inbox(place, place), tuple(dict.fromkeys(spec.writes))
-    if driver.site.holding.has_copies:
+    if site.holding.has_copies:
         want = Want(task.tree, spec.folder, patterns, _tag_to_ask_for(driver, task), task.is_done)
-        driver.site.target.outage.wait_out(
-            lambda: driver.site.target.context.get(driver.site.target.run, [want], inbox)
-        )
+        site.target.outage.wait_out(lambda: site.target.context.get(site.target.run, [want], inbox))
     else:
         with disk_errors(work_dir):
             for name in {name for each in patterns for name, _ in paths.expand(f"{work_dir}/{spec.folder}", each)}:
@@ -131,9 +134,10 @@ def copy_partial(driver: Driver, task: TaskState) -> Path:
 
 def fetch_files(driver: Driver, task: TaskState, files: list[str]) -> list[Path]:
     """Bring files into the task's folder: its remote outputs, or others from the run's folder or its leftovers."""
-    record, target, spec = driver.session.record, driver.site.target, task.spec
+    site = driver.site_of(task)
+    record, target, spec = driver.session.record, site.target, task.spec
     name, leftovers = spec.name or spec.folder, target.context.leftovers
-    if not driver.site.holding.has_copies:
+    if not site.holding.has_copies:
         there = record.work_dir / spec.folder
         if task.is_done and all(paths.covers(spec.flow.remote_outputs, each) for each in files):
             return [there / found for each in files for found, _ in paths.expand(str(there), each)]
@@ -154,7 +158,7 @@ def fetch_files(driver: Driver, task: TaskState, files: list[str]) -> list[Path]
         folder, files = ".", [posixpath.normpath(paths.join(spec.folder, each)) for each in files]
     patterns = patterns_of(files, "files")
     want, found = Want(task.tree, folder, patterns, task.tag, task.is_done), dict[str, int]()
-    landing = Landing(driver.session, driver.site.transfers.downloader.around, [task], (), gently=True)
+    landing = Landing(driver.session, site.transfers.downloader.around, [task], (), gently=True)
     with (
         disk_errors(record.folder),
         tempfile.TemporaryDirectory(dir=record.folder) as scratch,
@@ -178,8 +182,9 @@ def fetch_files(driver: Driver, task: TaskState, files: list[str]) -> list[Path]
 
 def _tag_to_ask_for(driver: Driver, task: TaskState) -> str:
     """Where jobs share no disk, the job must first be asked to store the files."""
-    target, session = driver.site.target, driver.session
-    if driver.site.holding.jobs_share_a_tree or task not in results.running_tasks(driver.state):
+    site = driver.site_of(task)
+    target, session = site.target, driver.session
+    if site.holding.jobs_share_a_tree or task not in results.running_tasks(driver.state):
         return task.tag
     if not target.context.live:
         raise DispatcherError(f"{type(target.machine).__name__} gives no files of a job that is still running")
@@ -193,5 +198,5 @@ def _tag_to_ask_for(driver: Driver, task: TaskState) -> str:
         if session.now() > deadline:
             raise DispatcherError(f"the job has not stored the files in {PEEK_PATIENCE // 60} minutes")
         session.pause(1)
-        driver.site.observer.observe()
+        site.observer.observe()
     return f"{task.tag}-{word}"

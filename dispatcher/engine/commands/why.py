@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import posixpath
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ from dispatcher.engine.resume.undeclared import Undeclared
 from dispatcher.errors import ConfigError
 from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.helpers.disk import digest_of_file, disk_errors
+from dispatcher.helpers.mentions import is_among, mentions_in
 from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import NO_NEEDS, Input
 from dispatcher.record import results
@@ -29,7 +31,7 @@ from dispatcher.record.record import NoRecordError, Record, records_in
 from dispatcher.record.rows import TaskState
 from dispatcher.record.values import GONE
 
-CLOCK_TICK = 0.02  # A file's time may lag the clock by this much.
+_NOT_DECLARED = "not declared"
 
 
 class _Origin(NamedTuple):
@@ -125,9 +127,8 @@ class _Inquiry:
         def was_at_work(task: TaskState) -> bool:
             if task.attempt is None or not path.startswith(paths.join(task.spec.folder, "")):
                 return False
-            name, (start, end) = path.removeprefix(paths.join(task.spec.folder, "")), task.attempt[:2]
-            is_read = any(each.path == name for each in task.spec.inputs)
-            return not is_read and start - CLOCK_TICK <= status.st_mtime <= (end or status.st_mtime)
+            is_read = any(paths.join(task.spec.folder, each.path) == path for each in task.spec.inputs)
+            return not is_read and any(map(task.attempt.may_have_written, (status.st_mtime_ns, status.st_ctime_ns)))
 
         found = [origin for origin in self._origins() if was_at_work(origin.task)]
         logging = [
@@ -138,6 +139,8 @@ class _Inquiry:
         if found:
             names = log.some([self._witness(record).name_of(task) for record, task in found])
             raise ConfigError(f"no task declares {path}. At its time these were at work in its folder: {names}")
+        if any(path in record.state.byproducts for record in self._records):
+            raise ConfigError(f"{path} is from one of the tasks that share its folder, and none declares it")
         raise ConfigError(f"no recorded task has written {path}")
 
     def _describe(self, origin: _Origin) -> tuple[dict[str, Any], list[_Origin]]:
@@ -146,6 +149,8 @@ class _Inquiry:
         inputs = []
         for file, note in witness.inputs_of(task):
             makers = [each for each in self._as_left(file.path, file.mtime) if each.task.first_uid != task.first_uid]
+            if makers and note == _NOT_DECLARED and not _names(task, file.path):
+                continue  # It only lay in the same folder.
             producers.update(dict.fromkeys(makers[:1]))
             maker = self._witness(makers[0].record).name_of(makers[0].task) if makers else None
             inputs.append(_input(file.path, file.digest, maker, note))
@@ -166,6 +171,10 @@ class _Inquiry:
         return (
             digest_of_file(file) if status and status.st_mtime_ns == mtime and status.st_size <= SMALL_IF_NAMED else ""
         )
+
+
+def _names(task: TaskState, path: str) -> bool:
+    return is_among(mentions_in(task.spec.steps).read, posixpath.relpath(path, task.spec.folder))
 
 
 def _recency(origin: _Origin) -> tuple[float, float]:
@@ -205,14 +214,17 @@ class _Witness:
         yield from ((each, "") for each in declared if each.digest)
         yield from ((each, "on the machine; by sizes and times") for each in spec.flow.remote)
         noticed = (each for key in task.noticed or () for each in self._state.notices[key])
-        yield from ((each, "not declared") for each in noticed if each.size != A_VALUE)
+        yield from ((each, _NOT_DECLARED) for each in noticed if each.size != A_VALUE)
 
     def facts_of(self, task: TaskState) -> dict[str, Any]:
         spec, result = task.spec, results.result_of(self._state, task, self._shared, self._running)
         environment = self._state.environments.get(task.env)
         own_logs = (logs.at_home(self._driver, task, name) for name in spec.logs)
         return {
-            **{key: getattr(result, key) for key in ("name", "state", "params", "job_id", "host", "began", "ended")},
+            **{
+                key: getattr(result, key)
+                for key in ("name", "state", "params", "machine", "job_id", "host", "began", "ended")
+            },
             "command": spec.steps[0] if len(spec.steps) == 1 else list(spec.steps),
             "folder": spec.folder,
             "environment": {**environment._asdict(), "variables": list(environment.variables)} if environment else {},

@@ -18,7 +18,7 @@ from dispatcher.engine.files.landing import Aside, Landing, Neighbourhood
 from dispatcher.engine.files.making_way import FAILURE_FILE, WayMaker
 from dispatcher.engine.files.sending import Sender
 from dispatcher.engine.ledger.scopes import written_by
-from dispatcher.engine.session import Session, until_next_admission
+from dispatcher.engine.session import Session, growing, until_next_admission
 from dispatcher.engine.target import Target
 from dispatcher.errors import FileError, TryLaterError
 from dispatcher.helpers import log, paths, shared_disk
@@ -152,7 +152,7 @@ class Downloader:
             return task.spec.results
         coming = (name for name in task.spec.results if name not in task.spec.flow.remote_outputs)
         if task.spec.once and self._session.request.wants_all_of(task.spec):
-            return task.spec.logs  # They may be all that it makes.
+            return (*coming, *task.spec.logs)  # They may be all that it makes.
         return (*coming, *(name for name in task.spec.logs if name in at_home))
 
     def _made_by(self, tasks: list[TaskState]) -> Mapping[TaskState, Sequence[str]]:
@@ -168,7 +168,8 @@ class Downloader:
         for held in leftovers.survey(self._target.run, starts):
             tree, _, path = held.name.partition("/")
             if not (path in self._logs or paths.is_in_ours(path) or is_copied_to(held, f"{self._work_dir}/{path}")):
-                task = self._named_by.get((tree, path)) or next(
+                is_shared = any(folder in self._session.shared_folders for folder in paths.above(path))
+                task = (is_shared and self._named_by.get((tree, path))) or next(
                     owners[tree, folder] for folder in paths.above(path) if (tree, folder) in owners
                 )
                 made[task][path.removeprefix(paths.join(task.spec.folder, ""))] = None
@@ -185,9 +186,8 @@ class Downloader:
                 found[layout.tree(task.tree), paths.join(task.spec.folder, name)].append(task)
         return {key: tasks[0] for key, tasks in found.items() if len(tasks) == 1}
 
-    @until_next_admission
-    def _logs(self) -> set[str]:
-        tasks = list(self._session.state.tasks.values())
+    @growing
+    def _logs(self, tasks: Iterable[TaskState]) -> set[str]:
         return {paths.join(task.spec.folder, name) for task in tasks for name in task.spec.logs}
 
     def log_box(self, tasks: Iterable[TaskState]) -> LogBox:
@@ -333,7 +333,7 @@ class Downloader:
             return True
         if task.spec.folder in session.shared_folders:
             return False
-        return not any(resources.append_script for resources in session.request.all_resources.values())
+        return not any(resources.append_script for resources in self._target.request.all_resources.values())
 
     def _note_large_file(self, path: str, mtime: int) -> None:
         self._news.append(Arrived(path, mtime))

@@ -13,7 +13,7 @@ from dispatcher.engine.files.originals import Originals
 from dispatcher.engine.files.supplies import Supplies
 from dispatcher.engine.ledger.books import Books
 from dispatcher.engine.rules import pools
-from dispatcher.engine.session import Session, until_next_admission
+from dispatcher.engine.session import Session, growing, until_next_admission
 from dispatcher.engine.target import Target
 from dispatcher.helpers import paths
 from dispatcher.helpers.mentions import is_among, mentions_in
@@ -27,9 +27,10 @@ PAUSE_PER_COMMON_INPUT = 1e-4  # About twenty times what it takes to see whether
 
 
 class Holding:
-    def __init__(self, session: Session, target: Target) -> None:
+    def __init__(self, session: Session, target: Target, first: Holding | None = None) -> None:
+        """`first` is that of the session's first site, if this is another."""
         self._session, self._target = session, target
-        self.books = Books(session, target)
+        self.books: Books = Books(session, target, first.books if first else None)
         self.has_copies = not target.context.in_place  # Tasks work in other folders than the user's.
         self.has_originals = target.context.reads_originals  # In place, or through links.
         self.jobs_share_a_tree = not target.context.fetches_inputs
@@ -44,9 +45,8 @@ class Holding:
         given = task.checkpoint.sent or ()
         if given and not self.jobs_share_a_tree:  # It is in one pack with the inputs.
             spec = spec._replace(inputs=checkpoints.laid_over(spec.inputs, given))
-        has_run_here = (
-            self.has_copies and self.jobs_share_a_tree and task.attempt and session.state.ran_in_this_run(task)
-        )
+        is_from_here = self._target.folder is not None and task.run == self._target.folder.id
+        has_run_here = self.has_copies and self.jobs_share_a_tree and task.attempt and is_from_here
         return Member(
             tag=task.tag,
             spec=spec,
@@ -59,6 +59,7 @@ class Holding:
             sent_before=self._names_sent(task) if has_run_here else (),
             shared_logs=self._shared_logs_of(spec) if spec.folder in session.shared_folders else (),
             supply=self.supplies.of(task),
+            keeps_all=session.request.wants_all_of(task.spec),
         )
 
     def _shared_logs_of(self, spec: TaskSpec) -> tuple[str, ...]:
@@ -101,7 +102,7 @@ class Holding:
             return spec.inputs
         if self._goes_on_there(task):
             return tuple(each for each in spec.inputs if not paths.covers(spec.writes, each.path))
-        if task.tag_number or spec.folder not in self._folders_read_by_others:
+        if task.tag_number or not self._is_read_by_others(spec.folder):
             return spec.inputs
         in_tree = self._shared_inputs_in_trees  # A running neighbour may be reading those.
         new = tuple(each for each in spec.inputs if (task.tree, paths.join(spec.folder, each.path)) not in in_tree)
@@ -117,6 +118,11 @@ class Holding:
         if self.has_copies and self.jobs_share_a_tree:
             return {**render.task_lists(launch, checked=True), **render.input_lists(launch)}
         return render.task_lists(launch, packed=self.has_copies)
+
+    def entries_for(self, launch: Launch, job: str, start: int) -> dict[str, bytes]:
+        """The same for tasks that are added to a job's list."""
+        members, shares = enumerate(launch.jobs[launch.name], start), self.jobs_share_a_tree
+        return render.single_entries(launch, job, members, self.has_copies and not shares, self.has_copies and shares)
 
     def pause_after_download(self, tasks: list[TaskState]) -> float:
         """For how long results gather. Each download brings a shared log whole, or looks at every common input."""
@@ -147,12 +153,14 @@ class Holding:
     @until_next_admission
     def _shared_inputs_in_trees(self) -> set[tuple[str, str]]:
         sent = [self._session.state.versions[each] for each in list(self._target.stock.tasks)]
-        sharing = (task for task in sent if not task.is_dropped and task.spec.folder in self._folders_read_by_others)
+        sharing = (task for task in sent if not task.is_dropped and self._is_read_by_others(task.spec.folder))
         own = {(task.tree, paths.join(task.spec.folder, each.path)) for task in sharing for each in task.spec.inputs}
         return own | {(task.tree, each.path) for task in sent for each in task.brought}
 
-    @until_next_admission
-    def _folders_read_by_others(self) -> set[str]:
-        outer = {paths.parent(each.path) for task in self._session.state.listed for each in task.spec.flow.inputs}
-        around = {folder for nearest in outer for folder in (nearest, *paths.above(nearest))}
-        return self._session.shared_folders | around if around else self._session.shared_folders
+    def _is_read_by_others(self, folder: str) -> bool:
+        return folder in self._session.shared_folders or folder in self._around_outer_inputs
+
+    @growing
+    def _around_outer_inputs(self, tasks: Iterable[TaskState]) -> set[str]:
+        outer = {paths.parent(each.path) for task in tasks if task.is_listed for each in task.spec.flow.inputs}
+        return {folder for nearest in outer for folder in (nearest, *paths.above(nearest))}

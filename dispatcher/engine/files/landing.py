@@ -9,7 +9,7 @@ from dispatcher.contexts.transfer import BLOCK, Gate
 from dispatcher.engine.files.originals import Originals
 from dispatcher.engine.files.superseded import Superseded
 from dispatcher.engine.ledger.ledger import Kind, Ledger, Role, is_as_hashed
-from dispatcher.engine.session import Session, until_next_admission
+from dispatcher.engine.session import Session, growing, until_next_admission
 from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.helpers.disk import is_equal
 from dispatcher.model import Input, TaskSpec
@@ -37,9 +37,9 @@ class Neighbourhood:
                 found[paths.join(task.spec.folder, file.path)].append((task.tree, file))
         return dict(found)
 
-    @until_next_admission
-    def task_folders(self) -> set[str]:
-        return folders_worked_in([task.spec for task in list(self._session.state.tasks.values())])
+    @growing
+    def task_folders(self, tasks: Iterable[TaskState]) -> set[str]:
+        return folders_worked_in(task.spec for task in tasks)
 
 
 class Landing(Gate):

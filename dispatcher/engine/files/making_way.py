@@ -203,7 +203,8 @@ class WayMaker:
                 is_a_file = shared_disk.is_file(f"{folder}/{name}") and not shared_disk.is_link(f"{folder}/{name}")
                 if is_a_file and paths.join(spec.folder, name) not in self._session.common_inputs:
                     yield name
-        for earlier in self._other_checkpoints.get(spec.folder, ()) if spec.checkpoints and not task.attempt else ():
+        others = self._other_checkpoints.get(spec.folder, ()) if spec.checkpoints and not task.attempt else ()
+        for earlier in {each.spec for each in others if each is not task}:
             # What another stage has made as a result is fair to read.
             for pattern in (
                 each for each in earlier.checkpoints if earlier.steps == spec.steps or each not in earlier.results
@@ -238,13 +239,13 @@ class WayMaker:
         }
 
     @until_next_admission
-    def _other_checkpoints(self) -> dict[str, set[TaskSpec]]:
+    def _other_checkpoints(self) -> dict[str, set[TaskState]]:
         """By folder: every task with checkpoints that the work dir has ever submitted, and that is not listed now."""
-        ours, found = self._session.state, dict[str, set[TaskSpec]]()
+        ours, found = self._session.state, dict[str, set[TaskState]]()
         for state in (ours, *self._ledger.neighbours):
             for task in (each for each in state.versions if each.job and each.spec.checkpoints):
                 if state is not ours or not task.is_listed:
-                    found.setdefault(task.spec.folder, set()).add(task.spec)
+                    found.setdefault(task.spec.folder, set()).add(task)
         return found
 
 

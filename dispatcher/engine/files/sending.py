@@ -11,11 +11,12 @@ from dispatcher.config import units
 from dispatcher.contexts.shelf import CACHED_FROM, WORTH_A_COPY, Cache, Output, Shelf, Source
 from dispatcher.contexts.transfer import Meter, Outbox
 from dispatcher.engine.backend import Backend
-from dispatcher.engine.session import Session, until_next_admission
+from dispatcher.engine.session import Session, growing
 from dispatcher.engine.target import Target
 from dispatcher.errors import FileError, RemoteError, TryLaterError
 from dispatcher.helpers import log, paths, shared_disk
 from dispatcher.model import Input, Parcel, Run, Want
+from dispatcher.record.rows import TaskState
 
 
 def cache_size_of(machine: Backend) -> int:
@@ -31,24 +32,25 @@ class Sender:
         self._trusted: set[tuple[str, str]] = set()  # Runs and digests: sent or verified in this session.
         self._has_warned = False
 
-    @until_next_admission
-    def repeated(self) -> set[str]:
-        """The digests that are needed in several places. First asked for in the loop, as it reads the record."""
-        state = self._session.state
-        own = (file for task in state.listed for file in task.spec.inputs)
-        common = (file for tree in {task.tree for task in state.listed} for file in state.trees[tree].common)
-        uses = Counter(file.digest for file in itertools.chain(own, common) if file.size >= WORTH_A_COPY)
-        return {digest for digest, count in uses.items() if count > 1}
+    @growing
+    def uses(self, tasks: Iterable[TaskState]) -> Counter[str]:
+        """In how many places each large content is needed. First asked for in the loop, as it reads the record."""
+        listed = [task for task in tasks if task.is_listed]
+        own = (file for task in listed for file in task.spec.inputs)
+        common = (file for tree in {task.tree for task in listed} for file in self._session.state.trees[tree].common)
+        return Counter(file.digest for file in itertools.chain(own, common) if file.size >= WORTH_A_COPY)
 
-    def send(self, run: Run, parcels: Sequence[Parcel], repeated: set[str], meter: Meter) -> None:
+    def send(self, run: Run, parcels: Sequence[Parcel], all_uses: Counter[str], meter: Meter) -> None:
         outbox = Outbox(self._session.request.work_dir, meter)
-        if (shelf := self._context.shelf) and (sources := self._for_the_shelf(shelf, parcels, repeated)):
+        if (shelf := self._context.shelf) and (sources := self._for_the_shelf(shelf, parcels, all_uses)):
             outbox.shelved = set(sources)
             sent = self._fill(shelf, run, sources, outbox)
             uses = Counter(file.digest for parcel in parcels for file in parcel.inputs if file.digest in sent)
             # Never one that the cache may share with the shelf, as its task may write to it.
             outbox.to_use_up = {
-                digest for digest in sent - repeated if uses[digest] == 1 and not self._is_cached(sources[digest].file)
+                digest
+                for digest in sent
+                if all_uses[digest] <= 1 == uses[digest] and not self._is_cached(sources[digest].file)
             }
         if units.cache_bytes(self._target.machine.cache_size) and not self._cache:
             self._say_there_is_no_cache()
@@ -59,7 +61,7 @@ class Sender:
         shelf, sources, there = self._context.shelf, dict[str, Source](), set[str]()
         if shelf and self._context.fetches_inputs:  # Tasks with the same inputs share a pack.
             parcels = list({parcel.key: parcel for parcel in parcels}.values())
-        if shelf and (sources := self._for_the_shelf(shelf, parcels, self.repeated)):
+        if shelf and (sources := self._for_the_shelf(shelf, parcels, self.uses)):
             if self._target.folder:
                 there = self._target.outage.wait_out(lambda: shelf.digests(self._target.run))
             if self._cache:
@@ -89,11 +91,11 @@ class Sender:
     def _is_cached(self, file: Input) -> bool:
         return CACHED_FROM <= file.size <= self._limit
 
-    def _for_the_shelf(self, shelf: Shelf, parcels: Iterable[Parcel], repeated: set[str]) -> dict[str, Source]:
+    def _for_the_shelf(self, shelf: Shelf, parcels: Iterable[Parcel], uses: Counter[str]) -> dict[str, Source]:
         sources = {}
         for parcel in parcels:
             for file in parcel.inputs:
-                least = shelf.repeated_from if file.digest in repeated else shelf.single_from
+                least = shelf.repeated_from if uses[file.digest] > 1 else shelf.single_from
                 if file.size >= least or self._is_cached(file):
                     sources[file.digest] = Source(parcel.folder, file)
         return sources

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
+import tempfile
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from dispatcher.contexts.transfer import Inbox
 from dispatcher.engine.files.superseded import Superseded
 from dispatcher.engine.ledger.ledger import Ledger
 from dispatcher.engine.session import Session
@@ -25,7 +30,12 @@ def take(target: Target, ledger: Ledger, all_tasks: Iterable[TaskState]) -> dict
     if not tasks or (kept := target.context.kept) is None:
         return {}
     wants = [Want(task.tree, task.spec.folder, task.spec.flow.remote_outputs, task.tag, True) for task in tasks]
-    earlier = [each.kept for task in tasks for each in ledger.versions_of(task)[1:] if each.kept]
+    earlier = [
+        each.kept
+        for task in tasks
+        for each in ledger.versions_of(task)[1:]
+        if each.kept and target.where_it_ran(each) is target
+    ]
     return dict(zip(tasks, kept.take(target.run, wants, earlier), strict=True))
 
 
@@ -65,18 +75,49 @@ def set_copies_aside(session: Session, superseded: Superseded, results: dict[Tas
         log.warn(f"{log.some(moved)} has been made anew on the machine, so what was here is now in {superseded}")
 
 
-def gone(target: Target, all_tasks: Iterable[TaskState]) -> dict[TaskState, list[str]]:
-    """Those of the tasks' remote outputs that are not there any more."""
-    results = {task: task.kept for task in all_tasks if task.kept}
-    if not results or (kept := target.context.kept) is None:
-        return {task: [name for name, _, _ in result.files] for task, result in results.items()}
-    found = target.outage.wait_out(lambda: kept.gone(target.run_named(""), list(results.values())))
-    return {task: names for task, names in zip(results, found, strict=True) if names}
+def bring_home(session: Session, target: Target, task: TaskState, patterns: tuple[str, ...]) -> str:
+    """Beside the loop. Returns the name of one that is gone, if any is."""
+    record, result, kept = session.record, task.kept, target.context.kept
+    assert result and kept
+    folder = f"{record.work_dir}/{result.folder}"
+    here = {name: status for each in patterns for name, status in paths.expand(folder, each) if not name.endswith("/")}
+    wanted = {name for name, _, time in result.files if time and paths.covers(patterns, name)}
+    if here and wanted <= here.keys() and all(is_a_copy(record, result, *each) for each in here.items()):
+        return ""
+    if names := kept.gone(target.run_named(""), [result])[0]:
+        return names[0]
+    with (
+        tempfile.TemporaryDirectory(dir=record.folder) as scratch,
+        contextlib.closing(Inbox(record.work_dir, Path(scratch))) as inbox,
+    ):
+        for name in kept.get(target.run_named(""), result, patterns, inbox):
+            if not name.endswith("/"):
+                note_copy(record, result, name)
+    return ""
+
+
+def gone(any_target: Target, all_tasks: Iterable[TaskState]) -> dict[TaskState, list[str]]:
+    """Those of the tasks' remote outputs that are not there any more. A site that is away is taken to have its own."""
+    by_target: dict[Target, dict[TaskState, KeptResult]] = defaultdict(dict)
+    for task in all_tasks:
+        if task.kept:
+            by_target[any_target.where_it_ran(task)][task] = task.kept
+    found: dict[TaskState, list[str]] = {}
+    for target, results in by_target.items():
+        lists = [[name for name, _, _ in result.files] for result in results.values()]
+        if kept := target.context.kept:
+            lists = (
+                target.if_it_answers(functools.partial(kept.gone, target.run_named(""), list(results.values()))) or []
+            )
+        found.update((task, names) for task, names in zip(results, lists, strict=False) if names)
+    return found
 
 
 def remove(session: Session, target: Target) -> None:
     """Of all versions. A copy of a work dir leaves its original's alone."""
-    results: Sequence[KeptResult] = [task.kept for task in session.state.versions if task.kept]
+    results: Sequence[KeptResult] = [
+        task.kept for task in session.state.versions if task.kept and target.where_it_ran(task) is target
+    ]
     own = [each for each in results if each.place in run_prefixes(session.state.home)]
     if len(own) < len(results):
         log.warn("some remote outputs stay, as they were made from the work dir that this is a copy of")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from dispatcher.contexts.base import ShellContext
+from dispatcher.engine.files import staying
 from dispatcher.engine.ledger.digests import Hasher
 from dispatcher.engine.policies import traits_of
 from dispatcher.engine.rules import pipeline
@@ -22,6 +24,7 @@ from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Phase
 
 MOST_PLACES = 20
+_crossing = threading.Lock()  # Two sites may need one file at once.
 
 
 @dataclass
@@ -46,15 +49,15 @@ class Supplies:
                 waits_for.append(producer.tag)
             for path, is_sure in self._paths_of(producer, feed, reads):
                 (required if is_sure else watched).append(path)
-            staying = not set(feed.names).isdisjoint(producer.spec.flow.remote_outputs)
-            if pipeline.is_at_hand(state, task, producer, self._traits):
+            is_staying = not set(feed.names).isdisjoint(producer.spec.flow.remote_outputs)
+            if pipeline.is_at_hand(state, task, producer, self._traits, self._target.site):
                 published += [(producer.tag, producer.spec.folder)] if feed.names else []
                 kept += (
                     [KeptResult(self._target.run.prefix, producer.spec.folder, producer.tag)]
-                    if staying and self._target.folder
+                    if is_staying and self._target.folder
                     else []
                 )
-            elif staying and producer.kept:
+            elif is_staying and producer.kept and not self._must_cross(producer):
                 kept.append(producer.kept)
         if not self._target.context.reads_originals:  # Or the audit sees to them.
             required += (each.path for each in pipeline.outer_inputs(state, task))
@@ -85,21 +88,44 @@ class Supplies:
         for task in (each for each in tasks if each.spec.flow.feeds or each.spec.flow.inputs):
             files = {each.path: each for each in pipeline.outer_inputs(state, task) if not self._traits.in_place}
             for producer, feed in state.producers_of(task):
-                from_home = pipeline.comes_from_home(state, task, producer, feed, self._traits)
+                from_home = pipeline.comes_from_home(state, task, producer, feed, self._traits, self._target.site)
                 if producer.phase is not Phase.COLLECTED or not (from_home or self._traits.in_place):
                     continue
+                crosses = self._must_cross(producer)
                 with disk_errors(self._session.request.work_dir):
-                    if path := self._lacking_at_home(task, producer, feed):
+                    if path := self._lacking_at_home(task, producer, feed) or (
+                        crosses and self._bring_home(producer, feed)
+                    ):
                         delivery.gone[task] = producer, path
                     elif from_home:
                         files.update((each.path, each) for each in self._at_home(task, producer, feed))
-                if producer.kept and not set(feed.names).isdisjoint(producer.spec.flow.remote_outputs):
+                if producer.kept and not crosses and not set(feed.names).isdisjoint(producer.spec.flow.remote_outputs):
                     borrowed[producer].append(task)
             if files:
                 delivery.brought[task] = tuple(files[path] for path in sorted(files))
         if borrowed:
             self._borrow(borrowed, delivery)
         return delivery
+
+    def size_at_home(self, task: TaskState, producer: TaskState, feed: Feed) -> int:
+        """Of the results that it reads."""
+        found = _read(
+            producer.spec.folder, (name for name, time in producer.files if time), feed.names, task.spec.reads
+        )
+        return sum(each.st_size for path in found if (each := shared_disk.status_of(f"{self._root}/{path}")))
+
+    def _must_cross(self, producer: TaskState) -> bool:
+        """Whether its remote outputs are on another machine, and so come by way of the work dir."""
+        return producer.kept is not None and self._target.where_it_ran(producer) is not self._target
+
+    def _bring_home(self, producer: TaskState, feed: Feed) -> str:
+        """Returns one that is gone, if any is."""
+        patterns = tuple(each for each in feed.names if each in producer.spec.flow.remote_outputs)
+        with _crossing:
+            gone = patterns and staying.bring_home(
+                self._session, self._target.where_it_ran(producer), producer, patterns
+            )
+        return paths.join(producer.spec.folder, gone) if gone else ""
 
     def _lacking_at_home(self, task: TaskState, producer: TaskState, feed: Feed) -> str:
         found = _read(
@@ -109,9 +135,10 @@ class Supplies:
 
     def _at_home(self, task: TaskState, producer: TaskState, feed: Feed) -> Iterator[Input]:
         spec, reads = producer.spec, task.spec.reads
-        is_at_hand = pipeline.is_at_hand(self._session.state, task, producer, self._traits)
+        is_at_hand = pipeline.is_at_hand(self._session.state, task, producer, self._traits, self._target.site)
         edited = {each.path for each in task.spec.flow.inputs} if is_at_hand else ()
-        for pattern in (each for each in feed.names if not (producer.kept and each in spec.flow.remote_outputs)):
+        not_here = spec.flow.remote_outputs if producer.kept and not self._must_cross(producer) else ()
+        for pattern in (each for each in feed.names if each not in not_here):
             for name, status in paths.expand(f"{self._root}/{spec.folder}", pattern):
                 path = paths.join(spec.folder, name)
                 if (is_at_hand and path not in edited) or not paths.covers(reads, path):
@@ -137,16 +164,12 @@ class Supplies:
             kept.lend(run, tree, list(of_tree))
 
     def remote_inputs(self, wanted: set[str]) -> dict[str, Input]:
-        """Those that are there."""
-        context = self._target.context
-        if not wanted or not isinstance(context, ShellContext):
-            return {}
-        facts = self._target.outage.wait_out(lambda: context.facts(sorted(wanted)))
-        listing, found = Listing(facts), {}
-        for path in wanted:
-            if files := [facts[each] for each in ([path] if path in facts else listing.beginning_with(f"{path}/"))]:
-                digest = fingerprint([(each.name, each.size, each.mtime_ns // 1000) for each in files])
-                found[path] = Input(path, digest, sum(each.size for each in files), 0, False)
+        """Those that are there. Of several machines, the first that has one counts, and those that have the same."""
+        found: dict[str, Input] = {}
+        for target in (each for each in self._target.all if wanted and not each.is_dropped):
+            for path, file in _remote_inputs_at(target, wanted).items():
+                has_it = found.setdefault(path, file) == file
+                (target.remote_inputs.add if has_it else target.remote_inputs.discard)(path)
         return found
 
     @until_next_admission
@@ -156,6 +179,18 @@ class Supplies:
         while len(places) > MOST_PLACES and (deepest := max(path.count("/") for path in places)) > 1:
             places = {os.path.dirname(path) if path.count("/") == deepest else path for path in places}
         return tuple(sorted(places))
+
+
+def _remote_inputs_at(target: Target, wanted: set[str]) -> dict[str, Input]:
+    if not isinstance(context := target.context, ShellContext):
+        return {}
+    facts = target.outage.wait_out(lambda: context.facts(sorted(wanted)))
+    listing, found = Listing(facts), {}
+    for path in wanted:
+        if files := [facts[each] for each in ([path] if path in facts else listing.beginning_with(f"{path}/"))]:
+            digest = fingerprint([(each.name, each.size, each.mtime_ns // 1000) for each in files])
+            found[path] = Input(path, digest, sum(each.size for each in files), 0, False)
+    return found
 
 
 def _read(folder: str, names: Iterable[str], outputs: Iterable[str], reads: Iterable[str]) -> Iterator[str]:

@@ -86,8 +86,14 @@ class Transfers:
     def is_busy(self) -> bool:
         """Whether anything is under way, or due to come home."""
         state = self._session.state
-        due = itertools.chain(state.finished, state.logs_due)
-        return not self.is_idle or (self._target.folder is not None and any(map(self._may_come, due)))
+        due = state.at(self._target.site, itertools.chain(state.finished, state.logs_due))
+        may_come = functools.partial(self._may_come, is_at_work=self._is_at_work)
+        return not self.is_idle or (self._target.folder is not None and any(map(may_come, due)))
+
+    @property
+    def _is_at_work(self) -> bool:
+        state = self._session.state
+        return any(task.is_listed for job in self._target.live for task in state.held_by(job))
 
     @property
     def bytes_moved(self) -> int:
@@ -107,6 +113,11 @@ class Transfers:
         if self._up.is_free and (self._upload or self._backlog.unsent or self._target.stock.lacks):
             self._upload = self._upload or self._next_upload()
             self._up.start(self._upload)
+
+    def drop_failed_upload(self) -> None:
+        """Its tasks are about to be dealt anew."""
+        if self._up.future is None:
+            self._upload = None
 
     def abandon_upload(self) -> None:
         """For good: no more jobs will be submitted."""
@@ -130,7 +141,7 @@ class Transfers:
 
     def start_download(self, inputs_are_due: bool = False) -> None:
         state = self._session.state
-        is_gathering = bool(state.live) and self._session.now() < self._gather_until
+        is_gathering = bool(self._target.live) and self._session.now() < self._gather_until
         if self._down.is_free and self._target.folder and not is_gathering:
             hold_back_shared = inputs_are_due or self._upload is not None
             if tasks := self._next_to_come(state.finished, hold_back_shared):
@@ -147,7 +158,7 @@ class Transfers:
 
     def only_remote_checkpoints(self) -> list[TaskState]:
         tasks = self._session.state.tasks.values() if self._holding.has_copies and self._target.folder else ()
-        return [task for task in tasks if task.checkpoint.is_remote]
+        return [task for task in self._session.state.at(self._target.site, tasks) if task.checkpoint.is_remote]
 
     def close(self) -> None:
         """Nothing may write in the work dir once the record's lock is released."""
@@ -202,7 +213,7 @@ class Transfers:
             else:
                 parcels.append(self._holding.parcel_of(task))
         work_dir = self._session.request.work_dir
-        run, repeated = self._target.run, self.sender.repeated
+        run, uses = self._target.run, self.sender.uses
 
         tasks = [state.tasks[uid] for uid in uids]
         fetch = functools.cache(lambda: self._beyond_their_folders(tasks))  # It must be the same on each try.
@@ -211,7 +222,7 @@ class Transfers:
             delivery, beyond = fetch()
             saved = {task.uid: checkpoints.as_inputs(work_dir, task, self._holding.has_copies) for task in resuming}
             more = [self._holding.parcel_of(task, saved[task.uid]) for task in resuming]
-            self.sender.send(run, parcels + beyond + more, repeated, self._up.meter)
+            self.sender.send(run, parcels + beyond + more, uses, self._up.meter)
             brought = {task.uid: files for task, files in delivery.brought.items()}
             sent = entries.Sent(uids, trees, restored, saved, self._target.site, brought)
             return [sent, *self._for_lost_results(delivery)]
@@ -238,22 +249,24 @@ class Transfers:
             self._backlog.clear()
         self._upload = None
 
-    def _may_come(self, task: TaskState) -> bool:
+    def _may_come(self, task: TaskState, is_at_work: bool) -> bool:
         """A whole folder does not while other tasks may be at work in it."""
         session = self._session
         if task.phase is Phase.FINISHED and session.request.wants_all_of(task.spec) and self._holding.has_copies:
             is_shared = self._holding.jobs_share_a_tree and task.spec.folder in session.shared_folders
-            return task.is_listed and not (is_shared and session.state.counts[Phase.LIVE])
+            is_awaited = task.first_uid in session.state.consumers
+            return task.is_listed and (is_awaited or not (is_shared and is_at_work))
         return task.is_listed
 
     def _next_to_come(self, due: Iterable[TaskState], hold_back_shared: bool) -> list[TaskState]:
         """In a shared folder, a result must not replace a file that a neighbour has yet to send."""
         held_back = self._session.shared_folders if hold_back_shared else ()
         now = self._session.now()
+        may_come = functools.partial(self._may_come, is_at_work=self._is_at_work)
         ready = (
             task
-            for task in due
-            if self._may_come(task) and task.spec.folder not in held_back and self._fetch_after.get(task.uid, 0) <= now
+            for task in self._session.state.at(self._target.site, due)
+            if may_come(task) and task.spec.folder not in held_back and self._fetch_after.get(task.uid, 0) <= now
         )
         return list(itertools.islice(ready, BATCH_TASKS))
 

@@ -13,8 +13,11 @@ from dispatcher.record.state import State
 
 
 class Books:
-    def __init__(self, session: Session, target: Target) -> None:
-        self.ledger, self.scopes, self.marks = Ledger(session), Scopes(session), Marks(session, target)
+    def __init__(self, session: Session, target: Target, first: Books | None = None) -> None:
+        """All sites share the ledger of the `first`."""
+        self.ledger: Ledger = first.ledger if first else Ledger(session)
+        self.scopes: Scopes = first.scopes if first else Scopes(session)
+        self.marks = Marks(session, target)
         self.noticer = Noticer(session, target.context, self.ledger)
         self.audit = Audit(session, self.marks, self.scopes, self.noticer)
 

@@ -18,7 +18,7 @@ from dispatcher.config import reading
 from dispatcher.contexts.base import Context
 from dispatcher.engine.ledger.digests import Hasher, is_untouched
 from dispatcher.engine.ledger.ledger import Kind, Ledger, Role
-from dispatcher.engine.session import Session, until_next_admission
+from dispatcher.engine.session import Session, growing, until_next_admission
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.digests import fingerprint
 from dispatcher.helpers.disk import all_below
@@ -119,7 +119,10 @@ class Noticer:
             own += [
                 self._look_at(path, status, is_run)
                 for path, status, is_run in named
-                if self._counts(task, spec, path, status, is_named=True)
+                if not (
+                    spec.forwards_named and path.startswith(paths.join(spec.folder, "")) and not os.path.isabs(path)
+                )
+                and self._counts(task, spec, path, status, is_named=True)
             ]
         if self._context.in_place and spec.folder in self._crowded:
             yield self._of_a_shared_folder(task, spec)
@@ -289,9 +292,9 @@ class Noticer:
         """By profile, or by a slash and the folder."""
         return {}
 
-    @until_next_admission
-    def _folders(self) -> set[str]:
-        return {task.spec.folder for task in self._session.state.tasks.values()}
+    @growing
+    def _folders(self, tasks: Iterable[TaskState]) -> set[str]:
+        return {task.spec.folder for task in tasks}
 
     @until_next_admission
     def _crowded(self) -> set[str]:
@@ -310,7 +313,11 @@ class Noticer:
         named = (
             (spec.folder, name)
             for spec in self._sharing
-            for name in (*(each.path for each in spec.inputs), *mentions_in(spec.steps).read)
+            for name in (
+                *(each.path for each in spec.inputs),
+                *mentions_in(spec.steps).read,
+                *mentions_in(spec.steps).written,
+            )
         )
         return {os.path.normpath(paths.join(folder, name)) for folder, name in named}
 

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 
 from dispatcher.engine.rules.overlap import Writers
 from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.helpers import paths
-from dispatcher.helpers.mentions import mentions_in
+from dispatcher.helpers.mentions import mentions_in, plain_names
 from dispatcher.helpers.shared_disk import is_folder, is_link
 from dispatcher.model import TaskSpec
 from dispatcher.record.rows import TaskState
 from dispatcher.record.state import State
 
 WHOLE_FOLDER = (".",)
-_PLAIN = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 
 
 class Scopes:
@@ -103,5 +101,4 @@ class Scopes:
 
 def written_by(spec: TaskSpec) -> list[str]:
     """The plain names in its folder that its command writes to."""
-    names = {word.removeprefix("./") for word in mentions_in(spec.steps).written}
-    return sorted(name for name in names if _PLAIN.fullmatch(name) and name not in spec.logs)
+    return [name for name in plain_names(mentions_in(spec.steps).written) if name not in spec.logs]

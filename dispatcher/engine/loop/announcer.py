@@ -35,7 +35,7 @@ class Announcer:
         session, returned = self._session, list[str]()
         until = session.now() + TIME_SLICE
         try:
-            for task in self._due():
+            for task in list(self._due()):  # A callback may submit more.
                 if session.now() > until or session.listen():
                     session.wake.set()
                     return

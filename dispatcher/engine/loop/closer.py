@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from dispatcher.engine.loop.observer import Observer
-from dispatcher.engine.rules import vanished, verdicts
+from dispatcher.engine.rules import retries, vanished, verdicts
 from dispatcher.engine.rules.lifecycle import Move, Receipt, Verb
 from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.rules.verdicts import Evidence
@@ -18,7 +18,7 @@ from dispatcher.errors import RemoteError
 from dispatcher.helpers import log
 from dispatcher.model import Cause, Presence
 from dispatcher.record import entries
-from dispatcher.record.rows import JobState
+from dispatcher.record.rows import JobState, TaskState
 
 LOG_TAIL = 4000
 MARK_PAUSE = 1.0
@@ -27,6 +27,8 @@ MARK_PAUSE = 1.0
 class Closer:
     def __init__(self, session: Session, target: Target, observer: Observer, policy: Policy) -> None:
         self._session, self._target, self._observer, self._policy = session, target, observer, policy
+        self.can_move: Callable[[TaskState], bool] = lambda task: False  # To another site.
+        self.trouble = ""  # Why the latest job that ran nothing ended, unless one has run something since.
         self.cancelled: dict[str, float] = {}
         self.close_after: dict[str, float] = {}
 
@@ -112,8 +114,18 @@ class Closer:
                 self.close_after[job.name] = session.now() + MARK_PAUSE
                 continue
             self.close_after.pop(job.name, None)
-            causes[job.name], of_tasks = verdicts.judge(session.state, job, evidence or Evidence(), policy)
+            movable = set(filter(self.can_move, session.state.held_by(job) if policy.is_one_of_several else ()))
+            cause, of_tasks = verdicts.judge(
+                session.state, job, (evidence or Evidence())._replace(movable=movable), policy
+            )
+            causes[job.name] = cause
             judged += of_tasks
+            if job.attempts or (cause and cause not in retries.NOBODYS_FAULT):
+                self.trouble = (
+                    ""
+                    if job.attempts or not cause
+                    else ": ".join(filter(None, [cause.value, job.reason_at_stop, *job.warnings[-1:]]))
+                )
         if causes:
             session.record.add(entries.Judged(session.now(), judged, causes))
 

@@ -15,7 +15,7 @@ class Follower:
     def __init__(self, session: Session, way: WayMaker, backlog: Backlog) -> None:
         self._session, self._way, self._backlog = session, way, backlog
         self._seen: int | None = None  # Of the state's moves.
-        self._versions = 0
+        self._dropped = -1
 
     def follow(self, may_replace: bool) -> bool:
         """Returns whether all is in step. Versions may be replaced only while no transfer has them in hand."""
@@ -23,9 +23,10 @@ class Follower:
         if self._seen == len(state.moves):
             return True
         moved = dict.fromkeys(state.listed if self._seen is None else state.moves[self._seen :])
-        if self._versions != len(state.versions) or any(task.succeeded_in and not task.is_done for task in moved):
+        dropped = len(state.versions) - len(state.tasks)
+        if self._dropped != dropped or any(task.succeeded_in and not task.is_done for task in moved):
             self._backlog.clear()
-            self._versions = len(state.versions)
+            self._dropped = dropped
         blockage, changed = stages.blockage(state), pipeline.for_changed_results(state)
         outdated, missing = pipeline.outdated(state, moved, blockage), pipeline.making_do(state, blockage)
         if not (changed or outdated or missing):

@@ -40,6 +40,11 @@ class Observer:
         return min(self._query_time, self._read_time) if self._is_watching else math.inf
 
     @property
+    def pause(self) -> float:
+        """Between two readings of events, as it was last."""
+        return self._next_read - self.read if self.read else 0
+
+    @property
     def is_cut_off(self) -> bool:
         outage = self._target.outage
         return outage.is_failing(Activity.QUERY) or outage.is_failing(Activity.READ)
@@ -64,15 +69,15 @@ class Observer:
         self._next_query = self._next_read = self._session.now()
 
     def look(self) -> None:
-        """Observe now, waiting out any fault. Not for the loop."""
-        wait_out = self._target.outage.wait_out
-        wait_out(self.foreign_jobs)
-        wait_out(self._query)
-        wait_out(self._read_all)
+        """Observe now. Not for the loop."""
+        for call in (self.foreign_jobs, self._query, self._read_all):
+            self._target.if_it_answers(call)
+        if self._target.outage.has_faults:
+            self.look_next_turn()
 
     def foreign_jobs(self) -> list[JobState]:
         """The jobs on another cluster that may still be live. Only their events can tell."""
-        jobs = [job for job in self._session.state.live.values() if self._target.is_foreign(job)]
+        jobs = [job for job in self._target.live if self._target.is_foreign(job)]
         if jobs:
             self.read_events(jobs)
         return [job for job in jobs if not job.script_is_through and not job.fenced]
@@ -105,7 +110,7 @@ class Observer:
 
     @property
     def _is_watching(self) -> bool:
-        return bool(self._session.state.live) or self._purges.folder_is_missing
+        return bool(self._target.live) or self._purges.folder_is_missing
 
     @property
     def _query_time(self) -> float:
@@ -117,7 +122,7 @@ class Observer:
 
     def _query(self) -> None:
         session, began = self._session, self._session.now()
-        jobs = list(session.state.live.values())
+        jobs = self._target.live
         found = self._target.query(jobs)
         sightings = [self._sighting(job, found.get(job.name), began) for job in jobs]
         if news := [seen for job, seen in zip(jobs, sightings, strict=True) if seen != Sighting.last_of(job)]:
@@ -140,7 +145,7 @@ class Observer:
 
     def _read_all(self) -> None:
         began = self._session.now()
-        self.read_events(list(self._session.state.live.values()))
+        self.read_events(self._target.live)
         now = self._session.now()
         self.read, self._next_read = began, now + self._pause_between_reads(now, cost=now - began)
 

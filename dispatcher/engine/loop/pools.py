@@ -1,4 +1,4 @@
-"""The driver's two deeds in a pool: showing the jobs a new list, and taking tasks back."""
+"""The driver's deeds in a pool: showing the jobs new lists and tasks, letting them go, and taking tasks back."""
 
 from __future__ import annotations
 
@@ -29,15 +29,30 @@ class Pools:
         context.write(run, {layout.pool(pool_id): f"{count}\n".encode() for pool_id, count in counts.items()})
         self._session.record.add(entries.Offered([job.name for job in jobs]))
 
-    def _tell_of_consumers(self, jobs: list[JobState]) -> dict[str, bytes]:
-        """Write down who waits for each producer. Some may have finished unaware of that, and are looked for next.
+    def show(self) -> None:
+        """The tasks that have been fed. Their producers are told first, and a job looks for those that had finished."""
+        state, context, run, folder = self._session.state, self._target.context, self._target.run, self._target.folder
+        assert folder
+        names, homes = {}, {}
+        for feeding in folder.unshown:
+            job = state.jobs[feeding.job]
+            for offset in range(feeding.size):
+                task = state.task_at(job, position := feeding.start + offset)
+                line = f"{job.name}.{position}{' +' * bool(task.spec.flow.feeds)}\n"
+                names[layout.fed(job.pool, feeding.first + offset)] = line.encode()
+                homes.update({task: job} if _is_waiting(state, task) else {})
+        self._write_consumers(homes)
+        context.write(run, names)
+        self._session.record.add(entries.Shown(self._target.site))
 
-        Returns the files that name the tasks which are ready by then.
-        """
-        state = self._session.state
-        homes = {task: job for job in jobs for task in state.members(job)[-job.waiting :] if _is_waiting(state, task)}
+    def release(self, jobs: list[JobState]) -> None:
+        self._target.context.write(self._target.run, {layout.release(job.name): b"go\n" for job in jobs})
+        self._session.record.add(entries.Released([job.name for job in jobs]))
+
+    def _write_consumers(self, homes: dict[TaskState, JobState]) -> bool:
+        """For the producers of these waiting tasks, to which it adds their other consumers. Says if there are any."""
+        state, files = self._session.state, {}
         producers = {(job.pool, each): job for task, job in homes.items() for each in _unfinished(state, task)}
-        files = {}
         for (pool, producer), job in producers.items():
             tasks = [each for each in state.consumers_of(producer) if _is_waiting(state, each, pool)]
             lines = (
@@ -47,27 +62,44 @@ class Pools:
             homes.update((task, job) for task in tasks if task not in homes)  # Their file is being replaced.
         if files:
             self._target.context.write(self._target.run, files)
-        tags = self._target.tags_among(each.tag for task in homes for each in _unfinished(state, task)) if files else ()
+        return bool(files)
+
+    def _tell_of_consumers(self, jobs: list[JobState]) -> dict[str, bytes]:
+        """Write down who waits for each producer. Some may have finished unaware of that, and are looked for next.
+
+        Returns the files that name the tasks which are ready by then.
+        """
+        state = self._session.state
+        homes = {task: job for job in jobs for task in state.members(job)[-job.waiting :] if _is_waiting(state, task)}
+        is_any = self._write_consumers(homes)
+        tags = (
+            self._target.tags_among(each.tag for task in homes for each in _unfinished(state, task)) if is_any else ()
+        )
         ready: dict[str, list[bytes]] = defaultdict(list)
         for task, job in homes.items():
             if all(each.tag in tags for each in _unfinished(state, task)):
                 ready[layout.consumers(job.pool, job.name)].append(_line_of(task, False))
         return {name: b"".join(lines) for name, lines in ready.items()}
 
-    def reclaim(self, tasks: Sequence[TaskState]) -> list[TaskState]:
-        """Try for the claims of open tasks, record who has each, and return those that no job has ever had."""
+    def reclaim(self, tasks: Sequence[TaskState]) -> None:
+        """From the lists of jobs that have ended, whose verdicts free them."""
+        self._session.record.add(self._try_for_claims(tasks)[0])
+
+    def take_back(self, tasks: Sequence[TaskState]) -> None:
+        """From the lists of live jobs. In one write, or after a kill they would wait for those jobs to end."""
+        outcome, won = self._try_for_claims(tasks)
+        verdicts = [retries.for_free(task) for task in won]
+        self._session.record.add(outcome, *[entries.Judged(self._session.now(), verdicts)] * bool(won))
+
+    def _try_for_claims(self, tasks: Sequence[TaskState]) -> tuple[entries.TaskClaims, list[TaskState]]:
+        """Returns who has each, and the tasks that no job has ever had."""
         state = self._session.state
         claims = {task: layout.task_claim(task.job, task.number) for task in tasks if task.job}
         reachable = [name for task, name in claims.items() if task.job and not state.jobs[task.job].was_refused]
         holders = self._holders(reachable) if reachable else {}
         taken = {task.uid: holders[name] for task, name in claims.items() if holders.get(name) in state.live}
-        self._session.record.add(entries.TaskClaims([task.uid for task in tasks if task.uid not in taken], taken))
-        return [task for task, name in claims.items() if name not in holders]
-
-    def take_back(self, tasks: Sequence[TaskState]) -> None:
-        """From the lists of live jobs."""
-        if won := self.reclaim(tasks):
-            self._session.record.add(entries.Judged(self._session.now(), [retries.for_free(task) for task in won]))
+        outcome = entries.TaskClaims([task.uid for task in tasks if task.uid not in taken], taken)
+        return outcome, [task for task, name in claims.items() if name not in holders]
 
     def _holders(self, names: list[str]) -> dict[str, str]:
         """The job that has each claim, leaving out those that are the driver's now."""

@@ -41,7 +41,7 @@ class Purges:
     def start_over(self, grace: float) -> None:
         """Retire the missing folder, unless it may only be on a mount that is away for a moment."""
         session, target = self._session, self._target
-        in_queue = [job for job in session.state.live.values() if job.is_in_queue]
+        in_queue = [job for job in target.live if job.is_in_queue]
         if in_queue and self._missing_for < grace and not session.cancelling:
             return
         address = target.context.address

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dispatcher.engine.backlog import Backlog
+from dispatcher.engine.backlog import Pending
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.making_way import WayMaker
 from dispatcher.engine.resume.edits import own_rewritings
@@ -16,8 +16,8 @@ from dispatcher.record.values import Failure
 
 
 class Retrier:
-    def __init__(self, session: Session, holding: Holding, way: WayMaker, backlog: Backlog) -> None:
-        self._session, self._holding, self._way, self._backlog = session, holding, way, backlog
+    def __init__(self, session: Session, holding: Holding, way: WayMaker, pending: Pending) -> None:
+        self._session, self._holding, self._way, self._pending = session, holding, way, pending
 
     def prepare(self) -> None:
         """Before pending tasks are put in jobs."""
@@ -28,9 +28,7 @@ class Retrier:
                     session.neighbours()
                 )  # Another submission may have begun in their folders.
             session.record.add(*self._holding.books.audit.of(unaudited)[1])
-        if spoilt := [
-            task for task in self._backlog.ungrouped(session.state) if task.is_spoilt or self._changed_by(task)
-        ]:
+        if spoilt := [task for task in self._pending.news(session.state) if task.is_spoilt or self._changed_by(task)]:
             session.record.add(Judged(session.now(), [self._start_over(task) for task in spoilt]))
 
     def _changed_by(self, task: TaskState) -> list[str]:

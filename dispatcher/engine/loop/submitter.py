@@ -26,7 +26,7 @@ from dispatcher.helpers import log
 from dispatcher.model import Cause, Launch, Presence, Run, Seat
 from dispatcher.record import entries
 from dispatcher.record.entries import Sighting
-from dispatcher.record.rows import JobState
+from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.state import Pool
 from dispatcher.record.values import Allocation
 from dispatcher.script import render
@@ -104,7 +104,7 @@ class Submitter:
             target.prepare(target.run)
             record.add(entries.RunOpened(target.run.id, address, ready=True, site=target.site))
             self._has_set_access = True
-        if not self._has_set_access and not record.state.live:  # The setting may have changed since it was made.
+        if not self._has_set_access and not target.live:  # The setting may have changed since it was made.
             target.context.set_access(target.run)
             self._has_set_access = True
 
@@ -112,7 +112,7 @@ class Submitter:
         machine = self._target.machine
         machine.cluster()  # Asked here, where a fault can be waited out.
         for profile, queue in self._waited_for().items():
-            resources = self._session.request.all_resources[profile]
+            resources = self._target.request.all_resources[profile]
             queue.array_limit = queue.array_limit or machine.array_limit(resources)
 
     def room(self) -> dict[str, int]:
@@ -121,7 +121,7 @@ class Submitter:
         if now < self._not_before or self._target.outage.is_paused(Activity.SUBMIT):
             return {}
         for profile, queue in self._waited_for().items():
-            if queue.full_since is not None and len(self._session.state.live) < queue.live_when_full:
+            if queue.full_since is not None and len(self._target.live) < queue.live_when_full:
                 queue.full_since, queue.not_before = None, 0
             if now >= queue.not_before:
                 room[profile] = int(min(queue.fit, queue.array_limit, self._within_quota(profile)))
@@ -139,7 +139,7 @@ class Submitter:
         return math.inf if quota.most_live == math.inf else quota.room(self._live(profile), self._session.now())
 
     def _live(self, profile: str) -> int:
-        return sum(job.allocation.profile == profile for job in self._session.state.live.values())
+        return sum(job.allocation.profile == profile for job in self._target.live)
 
     def _waited_for(self) -> dict[str, _Queue]:
         return {kind.profile: self._queues[kind.profile] for kind in self._backlog.queues}
@@ -149,7 +149,7 @@ class Submitter:
         return self._with_files(self._launch_of(run, groups))
 
     def _launch_of(self, run: Run, groups: list[Group]) -> Launch:
-        request, state = self._session.request, self._session.state
+        request, state = self._target.request, self._session.state
         kind, jobs = groups[0].kind, {}
         earlier_in_launch: Counter[str] = Counter()
         for group in groups:
@@ -172,7 +172,12 @@ class Submitter:
             pool = state.pools.get(pool_id) or Pool(pool_id)
             seat, avoid = Seat(pool_id, pool.seats), pools.nodes_to_avoid(pool)
             launch = dataclasses.replace(
-                launch, seat=seat, patience=pools.patience(state), avoid=avoid, is_pipeline=request.is_pipeline
+                launch,
+                seat=seat,
+                patience=pools.patience(state),
+                avoid=avoid,
+                is_pipeline=self._policy.is_pipeline,
+                is_open=self._policy.is_fed,
             )
         return launch
 
@@ -183,9 +188,7 @@ class Submitter:
     def submit(self, groups: list[Group]) -> None:
         launch = self._launch_of(self._target.run, groups)
         tasks = [task for group in groups for task in group.tasks]
-        self._way.before_submit(tasks)
-        anew = ((task, task.spec, task.index) for task in tasks if task.noticed is None or not task.has_kept_work)
-        self._session.record.add(*self._holding.books.noticer.notice(anew))
+        self._get_ready(tasks)
         intent = self._intent(launch, groups)
         notes = self._notes_of(launch, intent)
         if self._target.context.live and sum(map(len, notes.values())) > LARGE_NOTES:
@@ -213,10 +216,39 @@ class Submitter:
             self._observer.expect_jobs()
             self._accepted(launch, queue, ids)
 
+    def feed(self, groups: list[Group], host: JobState) -> None:
+        """Add the tasks to a live job's list. No job can see them until they are shown."""
+        session, request, kind = self._session, self._target.request, groups[0].kind
+        tasks, start = [task for group in groups for task in group.tasks], len(host.members)
+        launch = self._launch_of(self._target.run, [Group(kind, tasks)])
+        self._get_ready(tasks)
+        assert self._target.folder
+        fed = entries.Fed(
+            time=session.now(),
+            job=host.name,
+            start=start,
+            first=self._target.folder.fed.get(host.pool, 0),
+            uids=[task.uid for task in tasks],
+            env=session.places.env_at(request, kind.profile),
+            common_outputs=launch.backward_common,
+            outputs_optional=request.allows_absent_outputs,
+            has_originals=self._holding.has_originals,
+        )
+        files = self._holding.entries_for(launch, host.name, start)
+        self._target.context.write(launch.run, {**files, **self._notes_of(launch, fed)})
+        session.record.add(fed)
+        self._backlog.remove(groups)
+        self._observer.expect_news()
+
+    def _get_ready(self, tasks: list[TaskState]) -> None:
+        self._way.before_submit(tasks)
+        anew = ((task, task.spec, task.index) for task in tasks if task.noticed is None or not task.has_kept_work)
+        self._session.record.add(*self._holding.books.noticer.notice(anew))
+
     def forget_what_was_sent(self) -> None:
         self._listed_at.clear()
 
-    def _notes_of(self, launch: Launch, intent: entries.Intended) -> dict[str, bytes]:
+    def _notes_of(self, launch: Launch, intent: entries.Intended | entries.Fed) -> dict[str, bytes]:
         is_long = len(launch.common) > render.LONG_LIST
         if is_long:
             self._list_common_inputs(launch)
@@ -246,7 +278,7 @@ class Submitter:
             time=self._session.now(),
             run=launch.run.id,
             scope=machine.scope(launch.resources),
-            env=self._session.request.envs[kind.profile],
+            env=self._session.places.env_at(self._target.request, kind.profile),
             raised=kind.raised,
             replicated=machine.replicated(launch.resources),
             jobs={name: [task.uid for task in group.tasks] for name, group in zip(launch.jobs, groups, strict=True)},
@@ -258,6 +290,7 @@ class Submitter:
             outputs_optional=self._session.request.allows_absent_outputs,
             has_originals=self._holding.has_originals,
             has_noticed=True,
+            is_open=launch.is_open,
             waiting={
                 name: count
                 for name, each in launch.jobs.items()
@@ -295,7 +328,7 @@ class Submitter:
         if isinstance(error, UserLimitError):
             self._require_a_job_to_wait_for(queue, error)
         queue.full_since = queue.full_since or now
-        queue.live_when_full = len(session.state.live) - 1  # The refused job has yet to be closed.
+        queue.live_when_full = len(self._target.live) - 1  # The refused job has yet to be closed.
         queue.not_before = now + min(max(FIRST_PAUSE, now - queue.full_since), session.request.options.check_interval)
         self._say_full(str(error))
 
@@ -306,7 +339,7 @@ class Submitter:
 
     def _require_a_job_to_wait_for(self, queue: _Queue, error: UserLimitError) -> None:
         """The user's last job may have ended just after the refusal, so it takes two in a row."""
-        has_jobs = any(job.is_in_queue for job in self._session.state.live.values()) or self._user_has_jobs()
+        has_jobs = any(job.is_in_queue for job in self._target.live) or self._user_has_jobs()
         if queue.user_had_no_jobs and not has_jobs:
             raise RemoteError(
                 f"{error}\nYou have no job there that could end and make room, so the limit allows none: "

@@ -20,6 +20,7 @@ from dispatcher.engine.resume.products import Products
 from dispatcher.engine.resume.scan import Scan
 from dispatcher.engine.resume.undeclared import Undeclared, words_for
 from dispatcher.engine.resume.upstream import Upstream
+from dispatcher.engine.resume.vicinity import Neighbourhoods, Vicinity
 from dispatcher.engine.rules import parts, pipeline
 from dispatcher.engine.session import Session
 from dispatcher.helpers import log, paths
@@ -98,6 +99,8 @@ class Circumstances(NamedTuple):
     stock: Stock
     upstream: Upstream
     left_out: set[TaskState]  # By `only`.
+    vicinity: Vicinity
+    neighbourhoods: Neighbourhoods
 
 
 class Decider:
@@ -108,8 +111,8 @@ class Decider:
         self.scan, olds, self._forerunners, products, self.failed_before, self.moving, self.stock = circumstances[:7]
         self.upstream = circumstances.upstream
         self.answer, ledger = self.request.options.on_change, holding.books.ledger
-        ours = {*olds, *self.state.listed[: session.admitted]}
-        self.unlisted = [task for task in self.state.tasks.values() if task not in ours]
+        ours, self._places = set(olds), session.places
+        self.unlisted = [task for task in circumstances.vicinity.recorded if task not in ours]
         unfinished = [task for task in self.unlisted if task.is_unfinished]
         elsewhere = [task for each in ledger.neighbours for task in each.tasks.values() if task.is_unfinished]
         self._is_resuming = not {old.phase for old in olds if old}.isdisjoint(_UNDER_WAY)
@@ -224,7 +227,7 @@ class Decider:
     def _if_upstream_changed(self, case: _Case) -> Decision | None:
         """Also if it is a producer that has to give another result, which no version does."""
         old, spec = case.old, case.as_new
-        reason = self.upstream.to_remake.get(case.index)
+        reason = self.upstream.why_remake(case.index)
         if spec.flow.feeds or old.spec.flow.feeds or self.upstream.producers_of(case.index):
             reason = reason or self.upstream.change_for(case.index, old, spec)
         if not reason and old.first_uid in self.state.consumers and not old.cancel:
@@ -247,7 +250,7 @@ class Decider:
         if spec.results != old.spec.results:
             changed.append("the outputs")
         env_counts = is_at_stake or old.may_have_kept_work or (self.answer is OnChange.RERUN and old.attempts)
-        if env_counts and old.env != self._env_of(spec):
+        if env_counts and not self._places.accepts_env(old, spec.needs.profile):
             is_at_stake = is_at_stake or (old.has_kept_work and not changed)
             changed.append("the environment")
         if not changed:
@@ -280,18 +283,17 @@ class Decider:
         old = case.old
         if case.phase is not Phase.FAILED or not self.request.options.skip_failed or results.is_cancelled(old):
             return None
-        is_in_another_setting = old.job and (old.env != self._env_of(case.as_kept) or self._has_other_allocation(old))
+        is_in_another_setting = old.job and not (
+            self._places.accepts_env(old, case.as_kept.needs.profile) and self._has_the_same_allocation(old)
+        )
         if is_in_another_setting or self.moving or self.undeclared.changed(old, case.as_kept, case.index):
             return None
         case.is_left_alone = True
         return self._keep_old_version(case)
 
-    def _has_other_allocation(self, task: TaskState) -> bool:
-        resources = self.request.all_resources.get(task.spec.needs.profile)
-        return (
-            resources is None
-            or allocation_digest(resources.serialize()) != self.state.jobs[task.job or ""].raised.allocation
-        )
+    def _has_the_same_allocation(self, task: TaskState) -> bool:
+        offered = (each.request.all_resources.get(task.spec.needs.profile) for each in self._places)
+        return any(each and allocation_digest(each.serialize()) == task.raised.allocation for each in offered)
 
     def _if_it_cannot_start_afresh(self, case: _Case) -> Decision | None:
         if case.phase is Phase.LIVE or not (question := self.afresh.question_before_a_retry(case.old)):
@@ -392,11 +394,13 @@ class Decider:
         return self._renew(old, case.phase, mended) or _AS_IT_STANDS[case.phase]
 
     def _env_of(self, spec: TaskSpec) -> str:
-        return self.request.envs[spec.needs.profile]
+        there = next(each.request for each in self._places if spec.needs.profile in each.request.envs)
+        return self._places.env_at(there, spec.needs.profile)
 
     def _cannot_be_sent(self, task: TaskState, now: TaskSpec) -> bool:
         """Whether files that it was hashed with must go out again, and results have taken their place."""
-        is_there = task.id in self.stock.tasks and not self.moving and task.tree not in self.stock.lacks
+        stock = self.state.stock_at(self.state.site_of(task)) if task.job else self.stock
+        is_there = task.id in stock.tasks and not self.moving and task.tree not in stock.lacks
         if not self.holding.has_copies or is_there:
             return False
         unit = dict(task.checkpoint.home)

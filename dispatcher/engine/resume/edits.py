@@ -54,9 +54,12 @@ class Edits:
         for name, before, file in _differences(spec.inputs, now.inputs):
             if name in doubts or (file is None and self._is_fed(now, paths.join(spec.folder, name), before)):
                 continue
-            if _is_only_named(now, name) and not before and task.phase not in (Phase.PENDING, Phase.FAILED):
-                continue  # It has done without, or has made it.
-            if name in rewrote and _is_as_left(self._request, task, name, rewrote[name]):
+            if _is_only_named(now, name) and name.endswith("/") and not before and task.phase is not Phase.FAILED:
+                continue  # It has done without that folder, or has made it.
+            is_its_own = _is_only_named(now, name) and file and self._holding.has_copies and task.is_done
+            if (name in rewrote and _is_as_left(self._request, task, name, rewrote[name])) or (
+                is_its_own and file and self._products.was_made_by(task, name, file.mtime)
+            ):
                 found.rewritten.append(name)
             else:
                 self._judge(found, task, now.forward, name, before, file, now.inputs)

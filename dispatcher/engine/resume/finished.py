@@ -35,7 +35,7 @@ class Results:
 
     def _made_in_place(self, task: TaskState) -> Files:
         """By a task whose result is all that it made. With copies, those are its files."""
-        counts = task.spec.once and not task.files and self._request.wants_all_of(task.spec) and not self._has_copies
+        counts = task.spec.once and self._request.wants_all_of(task.spec) and not self._has_copies
         return (
             tuple(each for each in task.made if each[1] > EDITED_SINCE and not paths.is_cache(each[0]))
             if counts

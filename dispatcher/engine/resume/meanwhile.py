@@ -17,6 +17,7 @@ from dispatcher.engine.session import Session
 from dispatcher.helpers import log
 from dispatcher.helpers.disk import disk_errors
 from dispatcher.model import TaskSpec
+from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Phase
 
 _TWICE = "To be asked no more, give each task an output of its own, and gather those afterwards"
@@ -35,6 +36,21 @@ def question_about(session: Session, holding: Holding) -> str:
     return "\n".join([*lines, f"The results are home, and may be of the earlier content. {ANSWERS}"]) if lines else ""
 
 
+def edits_of(session: Session, holding: Holding, task: TaskState) -> list[str]:
+    """The declared inputs of one listed task that have changed."""
+    products = Products(session, holding, [task])
+    reader = Reader(session, holding, products, [task.spec], near=[task])
+    with disk_errors(session.request.work_dir):
+        return (
+            Edits(session, holding, products, reader.common()[0]).of(task, as_it_is_now(session, reader, task)).edited
+        )
+
+
+def as_it_is_now(session: Session, reader: Reader, task: TaskState) -> TaskSpec:
+    feeding = ((session.state.current_version(feed.task), feed) for feed in task.spec.flow.feeds)
+    return reader.of_task(task.spec, task, [Producer(each.spec, each, feed.names) for each, feed in feeding if each])[0]
+
+
 def _doubts(
     session: Session, holding: Holding, products: Products, undeclared: Undeclared
 ) -> Iterator[tuple[TaskSpec, str, str]]:
@@ -42,9 +58,7 @@ def _doubts(
     edits, twice = Edits(session, holding, products, reader.common()[0]), parts.Writers(session.state)
     for task in (each for each in session.state.listed if each.phase is Phase.COLLECTED):
         spec = task.spec
-        feeding = ((session.state.current_version(feed.task), feed) for feed in spec.flow.feeds)
-        producers = [Producer(each.spec, each, feed.names) for each, feed in feeding if each]
-        changes = edits.of(task, reader.of_task(spec, task, producers)[0])
+        changes = edits.of(task, as_it_is_now(session, reader, task))
         if changes.edited:
             yield spec, f"{log.some(changes.edited, 3)} changed during the run", ""
         elif changes.unclear:

@@ -28,13 +28,14 @@ class Products:
         """`ours` are the recorded versions of the submission's tasks."""
         self._state, self._request, self._holding = session.state, session.request, holding
         self._books, self._ledger, self._ours = holding.books, holding.books.ledger, ours
+        self._session = session
         self._byproducts: dict[str, int] = {}
 
     def entries(self) -> list[Entry]:
         return [Byproducts(self._byproducts)] if self._byproducts else []
 
     def is_ours(self, task: TaskState | None) -> bool:
-        return task is not None and task in self._versions_of_ours
+        return task is not None and (self._session.has_admitted(task) or task in self._versions_of_ours)
 
     def of_task(self, spec: TaskSpec, task: TaskState | None, name: str, status: os.stat_result) -> bool:
         path, options = paths.join(spec.folder, name), self._request.options
@@ -55,6 +56,16 @@ class Products:
         if task.phase is Phase.LIVE and not self._holding.has_copies:  # Its audit is yet to come.
             return status.st_ctime_ns >= (self._books.audit.start_of(task) or (0 if task.attempt else math.inf))
         return not self._books.scopes.is_alone(task) and self.is_a_byproduct(path, status)
+
+    def was_made_by(self, task: TaskState, name: str, mtime: int) -> bool:
+        """Of a file that its command names. Where tasks share a folder, the record may know only when it ran."""
+        found = self._ledger.classify(paths.join(task.spec.folder, name), task)
+        if found.writer:
+            return found.role is not Role.REWROTE and (found.is_own or found.kind is Kind.EDITED)
+        if task.phase is Phase.LIVE and found.kind is Kind.USERS:
+            return self.may_be_a_jobs(paths.join(task.spec.folder, name))
+        attempts = (each.attempt for each in self._ledger.versions_of(task))
+        return any(attempt.may_have_written(mtime) for attempt in attempts if attempt)
 
     def of_any_task(self, path: str, status: os.stat_result) -> bool:
         """The same for the common inputs."""

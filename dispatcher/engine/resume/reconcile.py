@@ -81,7 +81,8 @@ class _Reconciler:
         self.request, self.state = session.request, session.state
         self.scan, self.moving = circumstances.scan, circumstances.moving
         self.specs, self.start = self.scan.specs, session.admitted
-        self.admitted = dict.fromkeys(self.state.listed[: self.start])
+        self.admitted = dict.fromkeys(circumstances.vicinity.earlier)
+        self.neighbourhoods = circumstances.neighbourhoods
         self.keys = hashes.keys_of(self.specs, self.scan.common, earlier=(task.key for task in self.admitted))
         self.olds, self.products, self.has_copies = circumstances.olds, circumstances.products, holding.has_copies
         self.forerunners = circumstances.forerunners
@@ -158,6 +159,7 @@ class _Reconciler:
         if (
             self.start
             or self.request.selection
+            or self.request.is_open
             or self.state.ending is Ending.COMPLETE
             or self.decider.parts_due
             or self.decider.amended.keys() - {None}
@@ -191,6 +193,9 @@ class _Reconciler:
 
     def _fit(self, tree: Tree, fresh: dict[int, TaskSpec]) -> bool:
         """Only a pure addition, in folders of its own, may join a tree: it must meet no other task's files."""
+        if self.request.is_open:
+            staying = (old for index, old in enumerate(self.olds) if index not in fresh)
+            return self.neighbourhoods.may_join(tree.id, fresh.values(), staying, self.has_copies)
         there = [task for task in self.state.tasks.values() if task.tree == tree.id]
         if (
             tree.has_old_versions

@@ -7,7 +7,7 @@ import json
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dispatcher.engine.resume import intents
@@ -17,7 +17,7 @@ from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target, run_prefixes
 from dispatcher.errors import RecordError
 from dispatcher.helpers import log
-from dispatcher.model import Presence
+from dispatcher.model import Presence, Run
 from dispatcher.record import entries, outline
 from dispatcher.record.entries import Row
 from dispatcher.record.record import Record, paths_in
@@ -47,8 +47,8 @@ def check_home(record: Record) -> None:
 
 def check_owner(record: Record, target: Target) -> None:
     """A copy whose original has been moved takes itself for the original. The run's manifest says who was first."""
-    state, wait_out = record.state, target.outage.wait_out
-    files = wait_out(lambda: target.context.read(target.run, {layout.MANIFEST: 0}))
+    state, wait_out = record.state, target.if_it_answers
+    files = wait_out(lambda: target.context.read(target.run, {layout.MANIFEST: 0})) or {}
     try:
         manifest = json.loads(files[layout.MANIFEST])
         owner = Home(manifest["host"], manifest["work_dir"], manifest["identity"])
@@ -82,33 +82,54 @@ def take_new_name(record: Record, target: Target) -> None:
         record.add(entries.RunOpened(run.id, target.machine.address, ready=True, site=target.site))
 
 
-def merge_intents(record: Record, target: Target) -> None:
-    """Learn of the jobs that the run's folder knows and the record does not."""
-    intents.merge(record, intents.read(target, target.run, known=record.state.jobs))
+def merge_intents(record: Record, targets: Iterable[Target]) -> None:
+    """Learn of the jobs that the run's folders know and the record does not."""
+    intents.merge(record, [each for target in targets for each in intents.read(target, target.run, record.state)])
 
 
-def adopt_orphan(record: Record, target: Target, kin: Kin) -> bool:
-    """Take up a run of these tasks that this very work dir began, and that no record names."""
+def adopt_orphans(record: Record, targets: Iterable[Target], kin: Kin, is_open: bool) -> bool:
+    """Take up the runs of these tasks that this very work dir began, and that no record names.
+
+    An open run does not know its tasks yet, and takes up any that was open too.
+    """
+    found = []
+    for target in targets:
+        candidates = {
+            run_id: each
+            for run_id, each in _orphans_at(record, target)
+            if any(kin.includes(row.spec, is_unfinished=True) for intent in each for row in intent.rows)
+            or (each and isinstance(first := each[0].launch, entries.Intended) and first.is_open and is_open)
+        }
+        if candidates:
+            latest = max(candidates, key=lambda run_id: candidates[run_id][-1].launch.time)
+            log.warn(f"the record of run {latest} is lost; rebuilding it from the run's folder")
+            record.add(entries.RunRetired(time.time(), clean=True, site=target.site))
+            record.add(entries.RunOpened(latest, target.machine.address, ready=True, site=target.site))
+            found += candidates[latest]
+    intents.merge(record, found)
+    return bool(found)
+
+
+def _orphans_at(record: Record, target: Target) -> Iterator[tuple[str, list[intents.Intent]]]:
     home = record.state.home
     stems = [target.run_named(prefix) for prefix in run_prefixes(home)]
-    siblings = target.outage.wait_out(lambda: [run for stem in stems for run in target.context.siblings(stem)])
-    unknown = set(siblings) - record.state.runs.keys()
+    siblings = target.if_it_answers(lambda: [run for stem in stems for run in target.context.siblings(stem)])
+    unknown = set(siblings or ()) - record.state.runs.keys()
     for other in outline.all_in(record.work_dir) if unknown else ():
         unknown -= other.runs
-    candidates = {}
-    for run_id in sorted(unknown):
-        found = intents.read(target, target.run_named(run_id))
-        began_here = all(intent.created.home.is_the_folder_of(home) for intent in found)
-        if began_here and any(kin.includes(row.spec, is_unfinished=True) for intent in found for row in intent.rows):
-            candidates[run_id] = found
-    if not candidates:
-        return False
-    latest = max(candidates, key=lambda run_id: candidates[run_id][-1].launch.time)
-    log.warn(f"the record of run {latest} is lost; rebuilding it from the run's folder")
-    record.add(entries.RunRetired(time.time(), clean=True, site=target.site))
-    record.add(entries.RunOpened(latest, target.machine.address, ready=True, site=target.site))
-    intents.merge(record, candidates[latest])
-    return True
+    for run in map(target.run_named, sorted(unknown)):
+        found = intents.read(target, run) if _is_of_its_scheduler(target, run) else []
+        if all(intent.created.home.is_the_folder_of(home) for intent in found):
+            yield run.id, found
+
+
+def _is_of_its_scheduler(target: Target, run: Run) -> bool:
+    """Machines of several types may share a `remote_root`."""
+    files = target.if_it_answers(lambda: target.context.read(run, {layout.MANIFEST: 0})) or {}
+    try:
+        return bool(json.loads(files[layout.MANIFEST])["address"].split()[0] == target.machine.address.split()[0])
+    except (KeyError, ValueError):
+        return True
 
 
 def wait_for_forgotten_jobs(session: Session, target: Target) -> bool:

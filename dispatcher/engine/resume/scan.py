@@ -64,9 +64,13 @@ def scan(
     specs: Sequence[TaskSpec],
     olds: Sequence[TaskState | None],
     forerunners: Mapping[int, TaskState],
+    near: Iterable[TaskState],
 ) -> Scan:
     request, result = session.request, Scan()
-    reader, links = Reader(session, holding, products, specs, not request.options.rerun), Links(str(request.work_dir))
+    reader, links = (
+        Reader(session, holding, products, specs, not request.options.rerun, near),
+        Links(str(request.work_dir)),
+    )
     with disk_errors(request.work_dir):
         result.common, lacking = reader.common()
         if lacking:
@@ -96,8 +100,10 @@ class Reader:
         products: Products,
         specs: Iterable[TaskSpec],
         trusts_stamps: bool = True,
+        near: Iterable[TaskState] | None = None,
     ) -> None:
-        """`specs` are all that it will be asked about."""
+        """`specs` are all that it will be asked about. The tasks that are `near` them may have had the same inputs."""
+        self._near = session.state.tasks.values() if near is None else near
         self._record, self._ledger = session.record, holding.books.ledger
         self._remote = holding.supplies.remote_inputs({path for spec in specs for path in spec.flow.remote_inputs})
         self._request, self._state, self._products = session.request, session.state, products
@@ -105,7 +111,8 @@ class Reader:
         self._trusts_stamps, self._hasher, self._globber = trusts_stamps, Hasher(), Globber()
         self._own_output = log.files_in_use()  # These grow all through the run, so they could never be sent.
         self._skip = set()
-        if self._context.nearby and (remote_root := self._context.configured_root):
+        contexts = (each.request.machine.context for each in session.places)
+        for remote_root in filter(None, (each.configured_root for each in contexts if each.nearby)):
             with contextlib.suppress(OSError):  # It may lie in the work dir, and is no input.
                 if not os.path.samefile(remote_root, self._root):
                     self._skip.add((shared_disk.status(remote_root).st_dev, shared_disk.status(remote_root).st_ino))
@@ -128,22 +135,29 @@ class Reader:
         return spec._replace(inputs=inputs), lacking and self._words_for(lacking, spec.folder)
 
     def _with_named(
-        self, spec: TaskSpec, old: TaskState | None, declared: tuple[Input, ...], before: Mapping[str, Input]
+        self,
+        spec: TaskSpec,
+        old: TaskState | None,
+        declared: tuple[Input, ...],
+        before: Mapping[str, Input],
+        is_fed: Callable[[str, os.stat_result], bool] | None = None,
     ) -> tuple[Input, ...]:
-        """And the folders on the way to what its command names. In place, files are noticed instead."""
+        """And the folders on the way to what its command names. Tasks that add to one file in place do not own it."""
         mentions, base = mentions_in(spec.steps), f"{self._root}/{spec.folder}"
-        if self._context.in_place:
-            words = [name for name in before if not name.endswith("/")]
-            folders = [name for name in before if name.endswith("/")]
-        else:
-            words = _within_the_folder((*mentions.read, *sorted(mentions.appended)))
-            ways = (paths.above(paths.head_of(each)) for each in (*words, *_within_the_folder(mentions.written)))
-            folders = [f"{each}/" for way in ways for each in way if each not in ("", ".")]
-        is_a_product = functools.partial(self._products.of_task, spec, old)
+        changed = mentions.written - mentions.made - (mentions.appended if self._context.in_place else set())
+        own = [each for each in mentions.redirected if not paths.covers(spec.results, each)]
+        words = _within_the_folder((*mentions.read, *sorted(changed), *sorted(own)))
+        ways = (paths.above(paths.head_of(each)) for each in (*words, *_within_the_folder(mentions.written)))
+        folders = {f"{each}/" for way in ways for each in way if each not in ("", ".")}
         found = {name: Input(name, "", 0, 0, False) for name in folders if shared_disk.is_folder(f"{base}/{name}")}
-        for file in self._inputs(spec.folder, words, before, is_a_product)[0]:
-            status = shared_disk.status(f"{base}/{file.path}")
-            if file.path in before or not (old and old.job and is_a_product(file.path, status)):
+
+        def is_a_product(name: str, status: os.stat_result) -> bool:
+            path = paths.join(spec.folder, name)
+            return self._products.of_task(spec, old, name, status) or self._products.of_any_task(path, status)
+
+        for file in self._inputs(spec.folder, words, before, is_a_product, is_fed)[0]:
+            is_its_own = file.path in words and old and self._products.was_made_by(old, file.path, file.mtime)
+            if file.path in before or not (is_its_own or file.path in spec.logs):
                 found[file.path] = file
         found.update((each.path, each) for each in declared)
         return tuple(found[name] for name in sorted(found))
@@ -174,7 +188,7 @@ class Reader:
             )
 
         inputs, lacking = self._inputs(spec.folder, spec.forward, before, is_a_product, is_fed, made)
-        inputs = self._with_named(spec, old, inputs, before) if spec.forwards_named else inputs
+        inputs = self._with_named(spec, old, inputs, before, is_fed) if spec.forwards_named else inputs
         outer, absent = self._inputs(".", spec.flow.outer, beyond, self._products.of_any_task, is_fed, made)
         found.update((each.path, each) for each in outer if each.digest)
         remote = tuple(self._remote[path] for path in spec.flow.remote_inputs if path in self._remote)
@@ -265,7 +279,8 @@ class Reader:
     @functools.cached_property
     def _hashed_for_others(self) -> dict[str, Input]:
         found = {each.path: each for tree in self._state.trees.values() for each in tree.common}
-        for task in self._state.tasks.values():
+        for task in self._near:
+            found.update((each.path, each) for each in task.spec.flow.inputs if each.size > 4096)
             found.update(
                 (paths.join(task.spec.folder, each.path), each) for each in task.spec.inputs if each.size > 4096
             )

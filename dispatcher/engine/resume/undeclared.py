@@ -103,6 +103,8 @@ def words_for(changed: Sequence[str], spec: TaskSpec) -> tuple[str, str]:
     """The reason for the question, and how never to be asked it again."""
     names = log.some([path.removeprefix(paths.join(spec.folder, "")) for path in changed], 3)
     how = "list the file in forward_files or forward_common_files, or move it away if the task does not read it"
+    if spec.forwards_named:
+        how = "name the file with --send, or move it away if no task reads it"
     if changed[0].startswith("$"):
         how = (
             "give each task its own number in its command" if changed[0] == INDEX else "write the value itself in envs"

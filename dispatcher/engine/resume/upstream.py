@@ -20,30 +20,41 @@ from dispatcher.record.values import Phase
 
 
 class Upstream:
-    """Positions are those of the whole task list. After it come the unlisted tasks whose results are still read."""
+    """Its own list has the earlier tasks that matter, the new ones, and the unlisted ones whose results are still read.
+
+    Its methods take and give positions in the whole task list.
+    """
 
     def __init__(
-        self, session: Session, target: Target, specs: Sequence[TaskSpec], olds: Sequence[TaskState | None]
+        self,
+        session: Session,
+        target: Target,
+        specs: Sequence[TaskSpec],
+        olds: Sequence[TaskState | None],
+        earlier: Sequence[TaskState],
     ) -> None:
         self._state, self._target, self._root = session.state, target, session.request.work_dir
-        earlier = self._state.listed[: session.admitted]
-        self._start, self._end = len(earlier), len(earlier) + len(specs)
+        self._start, self._end, self._shift = len(earlier), len(earlier) + len(specs), session.admitted - len(earlier)
         self._tasks = [*earlier, *olds]
-        self._specs = [*(task.spec for task in earlier), *specs]
-        for task in self._unlisted_producers() if self._state.consumers else ():
+        if earlier or self._shift:
+            places = {task.index: place for place, task in enumerate(earlier)}
+            specs = [spec.renumbered(lambda position: places.get(position, position - self._shift)) for spec in specs]
+        self._specs = [*map(_as_a_producer, earlier), *specs]
+        for task in self._unlisted_producers(olds) if self._state.consumers else ():
             self._tasks.append(task)
-            self._specs.append(task.spec._replace(forward=(), flow=Flow(remote_outputs=task.spec.flow.remote_outputs)))
+            self._specs.append(_as_a_producer(task))
         self._graph = graph.Graph({}, {}, range(self._end))
         if session.request.is_pipeline or len(self._specs) > self._end:
-            self._graph = graph.of(self._specs, infers=not session.request.options.allow_overlaps)
+            too_late = range(self._end) if session.request.is_open else range(0)
+            self._graph = graph.of(self._specs, not session.request.options.allow_overlaps, too_late)
         self._causes: dict[int, str] = {}  # Of each new version: the change that it goes back to.
         self._first_causes: dict[int, int] = {}
-        self.to_remake: dict[int, str] = {}
+        self._to_remake: dict[int, str] = {}
 
-    def _unlisted_producers(self) -> list[TaskState]:
+    def _unlisted_producers(self, olds: Iterable[TaskState | None]) -> list[TaskState]:
         listed, state = set(self._tasks), self._state
         read = dict.fromkeys(
-            each for task in listed if task for each, feed in state.producers_of(task) if each.uid == feed.version
+            each for task in olds if task for each, feed in state.producers_of(task) if each.uid == feed.version
         )
         found = [task for task in read if task not in listed and task.phase is Phase.COLLECTED]
         writers = Writers(((spec, True) for spec in self._specs if found), with_undeclared=False)
@@ -58,25 +69,28 @@ class Upstream:
     @property
     def order(self) -> Iterable[int]:
         """Of the tasks that are being admitted."""
-        return (position for position in self._graph.order if self._start <= position < self._end)
+        return (place + self._shift for place in self._graph.order if self._start <= place < self._end)
+
+    def why_remake(self, position: int) -> str | None:
+        return self._to_remake.get(position - self._shift)
 
     def producers_of(self, position: int) -> list[Producer]:
-        ties = self._graph.ties.get(position, ())
+        ties = self._graph.ties.get(position - self._shift, ())
         return [Producer(self._specs[producer], self._tasks[producer], names) for producer, names in ties]
 
     def made_for(self, position: int) -> tuple[str, ...]:
-        return self._graph.made.get(position, ())
+        return self._graph.made.get(position - self._shift, ())
 
     def recorded_feeds(self, position: int) -> tuple[Feed, ...]:
         """To the producers as they are recorded, for a version that stays."""
-        old = self._tasks[position]
+        old = self._tasks[position := position - self._shift]
         without = {feed.task for feed in old.spec.flow.feeds if feed.is_missing} if old else ()
         pairs = ((self._tasks[producer], names) for producer, names in self._graph.ties.get(position, ()))
         return tuple(Feed(task.first_uid, task.uid, names, task.first_uid in without) for task, names in pairs if task)
 
     def with_feeds(self, position: int, spec: TaskSpec, uids: Sequence[str]) -> TaskSpec:
         """For a new version. `uids` are those that the admitted tasks are to have."""
-        feeds = []
+        feeds, position = [], position - self._shift
         for producer, names in self._graph.ties.get(position, ()):
             old = self._tasks[producer]
             uid = old.uid if old and not self._start <= producer < self._end else uids[producer - self._start]
@@ -90,11 +104,11 @@ class Upstream:
 
     def note_new_version(self, position: int, reason: str) -> None:
         if self._graph.ties:
-            self._causes[position] = reason
+            self._causes[position - self._shift] = reason
 
     def change_for(self, position: int, old: TaskState, now: TaskSpec) -> str:
         """Why the recorded version does not stand for what its producers give, if it does not."""
-        before = {feed.task: feed for feed in old.spec.flow.feeds}
+        before, position = {feed.task: feed for feed in old.spec.flow.feeds}, position - self._shift
         has_read_results = any(feed.names for feed in before.values())
         for producer, names in self._graph.ties.get(position, ()):
             name, task = self._name(producer), self._tasks[producer]
@@ -142,14 +156,14 @@ class Upstream:
 
     def remake_for(self, to_run: Iterable[int]) -> bool:
         """Note which of those these tasks need. If there are any, all must be decided again, and it returns True."""
-        ahead, known = list(to_run) if self.gone else [], len(self.to_remake)
+        ahead, known = [each - self._shift for each in to_run] if self.gone else [], len(self._to_remake)
         while ahead:
             consumer = ahead.pop()
             for producer, names in self._graph.ties.get(consumer, ()):
                 task = self._tasks[producer]
                 lacking = self.gone.get(task, []) if task and producer not in self._causes else []
                 if (
-                    producer in self.to_remake
+                    producer in self._to_remake
                     or not lacking
                     or set(names).isdisjoint(self._specs[producer].flow.remote_outputs)
                 ):
@@ -157,12 +171,16 @@ class Upstream:
                 words = f"its remote output {log.some(lacking, 3)} is gone, and {self._name(consumer)} needs it"
                 if not self._start <= producer < self._end:
                     raise MissingFileError(f"list the task {self._name(producer)} again: {words}")
-                self.to_remake[producer] = words
+                self._to_remake[producer] = words
                 ahead.append(producer)
-        if len(self.to_remake) > known:
+        if len(self._to_remake) > known:
             self._causes.clear()
             self._first_causes.clear()
-        return len(self.to_remake) > known
+        return len(self._to_remake) > known
 
     def _name(self, position: int) -> str:
         return self._specs[position].name or self._specs[position].folder
+
+
+def _as_a_producer(task: TaskState) -> TaskSpec:
+    return task.spec._replace(forward=(), flow=Flow(remote_outputs=task.spec.flow.remote_outputs))

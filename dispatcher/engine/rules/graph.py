@@ -8,7 +8,7 @@ import graphlib
 import itertools
 import posixpath
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dispatcher.config.checking import suggestion
@@ -34,8 +34,11 @@ class Graph(NamedTuple):
     order: Sequence[int]  # All tasks, each after its producers.
 
 
-def of(specs: Sequence[TaskSpec], infers: bool = True) -> Graph:
-    """Unless it `infers`, only `after` counts. Raises for a circle, and for an `after` that names nothing."""
+def of(specs: Sequence[TaskSpec], infers: bool = True, in_turn: Container[int] = ()) -> Graph:
+    """Unless it `infers`, only `after` counts. Raises for a circle, and for an `after` that names nothing.
+
+    The tasks that came `in_turn`, as in an open run, feed none that came before them.
+    """
     finder, ties, made = _Finder(specs), {}, {}
     shared = paths.shared_folders(spec.folder for spec in specs) if infers else set()
     for index, spec in enumerate(specs):
@@ -46,6 +49,9 @@ def of(specs: Sequence[TaskSpec], infers: bool = True) -> Graph:
         for pattern in spec.forward if spec.folder in shared else ():
             earlier = {tie.producer for each in named for tie in each}
             found[paths.pattern_in(spec.folder, pattern)] = finder.neighbours_making(pattern, spec, earlier)
+        if in_turn:
+            found = {pattern: _before(index, each, in_turn) for pattern, each in found.items()}
+            named = [_before(index, each, in_turn) for each in named]
         found = {pattern: others for pattern, each in found.items() if (others := _without(index, each))}
         if merged := _merged([*found.values(), *named]):
             ties[index], made[index] = merged, tuple(found)
@@ -151,6 +157,10 @@ def _meet(pattern: str, folder: str, output: str) -> bool:
 
 def _without(index: int, ties: tuple[Tie, ...]) -> tuple[Tie, ...]:
     return tuple(tie for tie in ties if tie.producer != index) if any(tie.producer == index for tie in ties) else ties
+
+
+def _before(index: int, ties: tuple[Tie, ...], in_turn: Container[int]) -> tuple[Tie, ...]:
+    return tuple(tie for tie in ties if tie.producer < index or tie.producer not in in_turn)
 
 
 def _merged(groups: Iterable[tuple[Tie, ...]]) -> tuple[Tie, ...]:

@@ -37,13 +37,13 @@ def into_jobs(
     """There are `standings` if tasks feed each other."""
 
     def length_of(task: TaskState) -> float:
-        return standings[task.first_uid].chain if standings else pools.length_of(task)
+        return standings[task.first_uid].chain if task.first_uid in standings else pools.length_of(task)
 
     # Tasks that failed in earlier runs come last, so that a few bad ones cannot stop every run at its start.
     tasks = sorted(tasks, key=lambda task: (task.attempts_before, -length_of(task), task.index))
     size = room.job_size(kind, room.at_once(kind, tasks, policy), policy)
     if policy.for_profile(kind.profile).pooled:  # Every task gets a list at once, so that no job needs the driver.
-        if standings:
+        if standings and not policy.is_one_of_several:
             widest = max(Counter(standings[task.first_uid].stage for task in tasks).values())
             most_jobs = min(most_jobs, math.ceil(widest / size))
         return [Group(kind, list(hand)) for hand in deal(tasks, size, most_jobs)]

@@ -56,6 +56,7 @@ class Moment:
     queue_full: Container[str] = ()  # For these profiles.
     busy: bool = False  # With a transfer or a callback.
     cancelling: bool = False
+    expects_more: bool = False  # Tasks may yet be fed to its pools.
     has_ungrouped: bool = False  # Pending tasks that are not in the backlog.
 
 
@@ -119,7 +120,7 @@ def _stop_if_unwanted(job: JobState, demand: Demand, policy: Policy) -> Move | N
     state, held = demand.state, demand.state.held_by(job)
     if (pool := state.pool_of(job)) and not demand.has_enough:
         # A job that is running may have taken a task since it was last heard of, and leaves by itself.
-        if pool.open or job.stage is Stage.RUNNING or (job.claimed and held):
+        if pool.open or job.awaits_tasks or job.stage is Stage.RUNNING or (job.claimed and held):
             return None
         return Move(Verb.WITHDRAW if _could_still_start(job, policy) else Verb.STOP, Cause.WITHDRAWN)
     if not all(task.is_replaced or task.is_recalled or (demand.has_enough and task.is_listed) for task in held):

@@ -24,17 +24,17 @@ from dispatcher.script.layout import MOST_CHANGED, NAME_SEPARATOR, TaskEnd
 # How a result reaches its consumer.
 
 
-def is_at_hand(state: State, task: TaskState, producer: TaskState, traits: Traits) -> bool:
-    """Whether the task's job finds the result where the producer's leaves it."""
-    is_in_this_run = not producer.is_done or state.ran_in_this_run(producer)
+def is_at_hand(state: State, task: TaskState, producer: TaskState, traits: Traits, site: str) -> bool:
+    """Whether the task's job, at that site, finds the result where the producer's leaves it."""
+    is_in_this_run = not producer.is_done or (state.ran_in_this_run(producer) and state.site_of(producer) == site)
     return traits.in_place or (traits.can_fence and producer.tree == task.tree and is_in_this_run)
 
 
-def comes_from_home(state: State, task: TaskState, producer: TaskState, feed: Feed, traits: Traits) -> bool:
+def comes_from_home(state: State, task: TaskState, producer: TaskState, feed: Feed, traits: Traits, site: str) -> bool:
     """Whether the driver must send some of it. It is so too if the user has a file of their own among the results."""
     if traits.in_place or not feed.names:
         return False
-    return not is_at_hand(state, task, producer, traits) or any(_inputs_among(task, producer, feed))
+    return not is_at_hand(state, task, producer, traits, site) or any(_inputs_among(task, producer, feed))
 
 
 def outer_inputs(state: State, task: TaskState) -> list[Input]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -63,11 +64,27 @@ class Submit:
 
 
 @dataclass(frozen=True)
+class Feed:
+    groups: list[Group]
+    host: JobState
+
+
+@dataclass(frozen=True)
+class Show:
+    """The tasks that have been fed."""
+
+
+@dataclass(frozen=True)
+class Release:
+    jobs: list[JobState]
+
+
+@dataclass(frozen=True)
 class Finish:
     ending: Ending
 
 
-Action = Handle | Revoke | Offer | TakeBack | Drain | Decide | Abandon | Submit | Finish
+Action = Handle | Revoke | Offer | TakeBack | Drain | Decide | Abandon | Submit | Feed | Show | Release | Finish
 Queues = Mapping[Kind, Sequence[Group]]
 
 
@@ -75,11 +92,15 @@ def plan(state: State, backlog: Queues, policy: Policy, moment: Moment) -> list[
     """What is under way comes first. Only when that needs nothing does the run go a step further, or end."""
     if actions := under_way(state, policy, moment):
         return actions
-    unoffered = [job for job in state.live.values() if job.pool and job.id and not job.is_offered]
+    unoffered = [job for job in state.live_at(policy.site) if job.pool and job.id and not job.is_offered]
     if unoffered and not moment.cancelling:
         return [Offer(unoffered)]
+    if (run := state.open_runs.get(policy.site)) and run.unshown and not moment.cancelling:
+        return [Show()]
+    if not moment.cancelling and (jobs := _to_release(state, backlog, policy, moment)):
+        return [Release(jobs)]
     action = _about_the_run(state, backlog, policy, moment)
-    if action is None or (moment.busy and not isinstance(action, (Submit, TakeBack))):
+    if action is None or (moment.busy and not isinstance(action, (Submit, Feed, TakeBack))):
         return []
     return [action]
 
@@ -91,7 +112,7 @@ def under_way(state: State, policy: Policy, moment: Moment) -> list[Action]:
 def about_jobs(state: State, policy: Policy, moment: Moment) -> list[Handle]:
     demand = _demand(state, policy)
     moves: dict[Move, list[JobState]] = defaultdict(list)
-    for job in state.live.values():
+    for job in state.live_at(policy.site):
         if move := lifecycle.next_move(job, demand, policy, moment):
             moves[move].append(job)
     return [Handle(move, jobs) for move, jobs in moves.items()]
@@ -123,8 +144,8 @@ def _stops_for_a_failure(state: State, policy: Policy) -> bool:
 
 def _about_the_run(state: State, backlog: Queues, policy: Policy, moment: Moment) -> Action | None:
     if moment.cancelling:
-        return None if state.live else Finish(Ending.CANCELLED)
-    ours = our_jobs(state)
+        return None if state.live_at(policy.site) else Finish(Ending.CANCELLED)
+    ours = our_jobs(state, policy.site)
     if has_enough(state, policy):
         return None if ours else _abandon_the_rest(state)
     if _stops_for_a_failure(state, policy):
@@ -136,12 +157,14 @@ def _about_the_run(state: State, backlog: Queues, policy: Policy, moment: Moment
         }
         backlog = {kind: queue for kind, queue in tried.items() if queue}
     if not ours and not backlog:
+        if moment.expects_more:
+            return None
         return Finish(Ending.FAILED if state.counts[Phase.FAILED] else Ending.COMPLETE)
     if any(job.id is None for job in ours):
         return None  # What became of one submit must be known before the next.
     room = Room(state, ours, policy)
-    if groups := _next_launch(state.stock_at(policy.site), backlog, room, moment):
-        return Submit(groups)
+    if action := _next_feed(state, backlog, room, policy, moment) or _next_launch(state, backlog, room, policy, moment):
+        return action
     if not on_trial and (tasks := _for_more_jobs(state, backlog, room, policy, moment)):
         return TakeBack(tasks)
     return Finish(Ending.LEFT) if policy.polling and _can_leave(state, backlog, room, policy, moment) else None
@@ -151,7 +174,10 @@ def _can_leave(state: State, backlog: Queues, room: Room, policy: Policy, moment
     if any(room.for_kind(kind) and kind.profile not in moment.queue_full for kind in backlog):
         return False
     demand = _demand(state, policy)
-    return all(job.stage is not Stage.STOPPING or lifecycle.lingers(job, demand, policy) for job in our_jobs(state))
+    return all(
+        job.stage is not Stage.STOPPING or lifecycle.lingers(job, demand, policy)
+        for job in our_jobs(state, policy.site)
+    )
 
 
 def _abandon_the_rest(state: State) -> Action:
@@ -159,13 +185,44 @@ def _abandon_the_rest(state: State) -> Action:
     return Abandon(rest) if rest else Finish(Ending.FAILED if state.counts[Phase.FAILED] else Ending.COMPLETE)
 
 
-def _next_launch(stock: Stock, backlog: Queues, room: Room, moment: Moment) -> list[Group]:
+def _to_release(state: State, backlog: Queues, policy: Policy, moment: Moment) -> list[JobState]:
+    """The jobs that wait for tasks in vain, whose end must tell why a task failed, or whose room others need."""
+    awaiting = [job for job in state.live_at(policy.site) if job.awaits_tasks and job.is_offered]
+    if not (awaiting and moment.expects_more):
+        return awaiting
+    failing = {task.job for task in state.failing}
+    room = Room(state, our_jobs(state, policy.site), policy)
+    is_crowded = any(not (room.for_kind(kind) or pools.host_for(state, kind, policy)) for kind in backlog)
+    return [job for job in awaiting if job.name in failing or (is_crowded and pools.is_idle(state, job))]
+
+
+def _jobs_wanted(state: State, kind: Kind, queue: Iterable[Group], policy: Policy) -> float:
+    """If its pool can be fed, only as many as the tasks need beside those that it has."""
+    if (host := pools.host_for(state, kind, policy)) is None:
+        return math.inf
+    coming = sum(task not in state.lacking for group in queue for task in group.tasks)
+    return pools.jobs_lacking(state.pools[host.pool], state, policy, coming)
+
+
+def _next_feed(state: State, backlog: Queues, room: Room, policy: Policy, moment: Moment) -> Feed | None:
+    for kind, queue in backlog.items():
+        has_room = room.for_kind(kind) and kind.profile not in moment.queue_full
+        host = pools.host_for(state, kind, policy)
+        if host is None or (has_room and _jobs_wanted(state, kind, queue, policy)):
+            continue
+        if groups := _first_ready(state.stock_at(policy.site), queue, math.inf):
+            return Feed(groups, host)
+    return None
+
+
+def _next_launch(state: State, backlog: Queues, room: Room, policy: Policy, moment: Moment) -> Submit | None:
     """Of the kind that has the fewest jobs, among those that can go now."""
     shares = room.shares(kind for kind in backlog if moment.room.get(kind.profile))
     for kind in sorted(shares, key=lambda kind: room.jobs[kind]):
-        if launch := _first_ready(stock, backlog[kind], min(shares[kind], moment.room[kind.profile])):
-            return launch
-    return []
+        most = min(shares[kind], moment.room[kind.profile], _jobs_wanted(state, kind, backlog[kind], policy))
+        if launch := _first_ready(state.stock_at(policy.site), backlog[kind], most):
+            return Submit(launch)
+    return None
 
 
 def _first_ready(stock: Stock, queue: Iterable[Group], most: float) -> list[Group]:
@@ -184,7 +241,7 @@ def _for_more_jobs(state: State, backlog: Queues, room: Room, policy: Policy, mo
     """Room goes to the backlog first."""
     if moment.has_ungrouped or any(room.for_kind(kind) and kind.profile not in moment.queue_full for kind in backlog):
         return []
-    for pool in state.pools.values():
+    for pool in state.pools_at(policy.site):
         is_wanted = pool.open and pool.jobs[0].allocation.profile not in moment.queue_full
         if is_wanted and (tasks := pools.tasks_to_deal_again(pool, state, room, policy)):
             return tasks
@@ -194,13 +251,16 @@ def _for_more_jobs(state: State, backlog: Queues, room: Room, policy: Policy, mo
 def _about_tasks(state: State, policy: Policy, moment: Moment) -> list[Action]:
     decided = [*_failed_by_themselves(state, policy), *_cancelled(state), *_failed_to_append(state, policy)]
     if policy.traits.can_fence and (run := state.open_runs.get(policy.site)):
-        if unrevoked := [line for line in _revocations(state) if line not in run.revoked]:
+        if unrevoked := [line for line in _revocations(state, policy.site) if line not in run.revoked]:
             return [Revoke(unrevoked)]
-        drained = [task for job in state.live.values() if job.is_draining for task in pools.open_tasks_of(state, job)]
+        drained = [
+            task for job in state.live_at(policy.site) if job.is_draining for task in pools.open_tasks_of(state, job)
+        ]
         if unclaimed := [
-            *(task for task in _unwanted(state) if task.is_open),
+            *(task for task in _unwanted(state, policy.site) if task.is_open),
             *drained,
-            *pipeline.waiting_in_vain(state),
+            *state.at(policy.site, pipeline.waiting_in_vain(state)),
+            *(task for pool in state.pools_at(policy.site) if policy.is_one_of_several for task in pool.unready),
         ]:
             return [TakeBack(list(dict.fromkeys(unclaimed)))]
         decided += _safely_revoked(state, policy, moment)
@@ -219,7 +279,9 @@ def _cancelled(state: State) -> Iterator[Verdict]:
 
 def _failed_to_append(state: State, policy: Policy) -> Iterator[Verdict]:
     """A job's tasks answer for its `append_script`, once their results are home."""
-    for job in (each for each in state.unappended.values() if each.closed is not None):
+    for job in (
+        each for each in state.unappended.values() if each.closed is not None and state.site_of(each) == policy.site
+    ):
         tasks = [
             task for number in job.attempts if (task := state.task_at(job, number)).job == job.name and task.is_listed
         ]
@@ -228,19 +290,19 @@ def _failed_to_append(state: State, policy: Policy) -> Iterator[Verdict]:
             yield from (retries.after_failed_append(task, job.append_failure, policy) for task in home)
 
 
-def _unwanted(state: State) -> list[TaskState]:
-    return [*state.replaced.values(), *state.recalled]
+def _unwanted(state: State, site: str) -> list[TaskState]:
+    return list(state.at(site, (*state.replaced.values(), *state.recalled)))
 
 
-def _revocations(state: State) -> Iterator[str]:
-    yield from (task.tag for task in state.replaced.values())
-    yield from (layout.recall(task.job, task.number) for task in state.recalled if task.job)
-    yield from (layout.drain(job.name) for job in state.live.values() if job.is_draining)
+def _revocations(state: State, site: str) -> Iterator[str]:
+    yield from (task.tag for task in state.at(site, state.replaced.values()))
+    yield from (layout.recall(task.job, task.number) for task in state.at(site, state.recalled) if task.job)
+    yield from (layout.drain(job.name) for job in state.live_at(site) if job.is_draining)
 
 
 def _safely_revoked(state: State, policy: Policy, moment: Moment) -> Iterator[Verdict]:
     """Let go of the replaced and recalled tasks that are not running, and never will in that job."""
-    for task, job, attempt in _with_attempts(state, _unwanted(state)):
+    for task, job, attempt in _with_attempts(state, _unwanted(state, policy.site)):
         if job.stage is Stage.STOPPING or (task.is_taken and not attempt):
             continue
         if attempt:
@@ -255,14 +317,14 @@ def _safely_revoked(state: State, policy: Policy, moment: Moment) -> Iterator[Ve
 
 def _failed_by_themselves(state: State, policy: Policy) -> Iterator[Verdict]:
     """A task that has failed for good need not wait for the rest of its job. In a pool, no failed task need."""
-    for task, job, attempt in _with_attempts(state, state.failing):
+    for task, job, attempt in _with_attempts(state, state.at(policy.site, state.failing)):
         if job.stage in (Stage.STOPPING, Stage.ENDED) or not task.spec.errlog or attempt is None:
             continue  # It is judged with its job, whose log then has its last words.
         if job.pool and attempt.result is TaskEnd.SPOILT and not task.is_recalled:
             yield retries.for_free(task)
         if task.is_recalled or not verdicts.is_plainly_own_fault(job, attempt, policy):
             continue
-        if job.pool and pools.may_be_the_nodes_fault(job, attempt):
+        if job.pool and not job.is_open and pools.may_be_the_nodes_fault(job, attempt):
             continue
         verdict = retries.after_failure(task, Failure.of(attempt), policy, attempt)
         if job.pool or verdict.phase is Phase.FAILED:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,6 +35,8 @@ class Policy:
     stop_on_failure: bool = False
     max_initial_failures: int = 0
     is_pipeline: bool = False
+    is_fed: bool = False  # Its pools get tasks after their jobs were submitted: see script/open.sh.
+    is_one_of_several: bool = False  # Sites.
     polling: bool = False  # Leave once nothing more can be submitted.
 
     # What may differ between profiles.
@@ -64,7 +65,7 @@ class Policy:
     traits: Traits = Traits()  # noqa: RUF009
     host_cpus: int = 0  # If jobs are to keep to these together.
 
-    profiles: Mapping[str, Policy] = field(default_factory=dict, compare=False, repr=False)
+    profiles: dict[str, Policy] = field(default_factory=dict, compare=False, repr=False)
 
     def for_profile(self, name: str) -> Policy:
         """A job that an earlier request submitted may have a profile that this one lacks."""

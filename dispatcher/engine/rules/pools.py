@@ -26,7 +26,18 @@ _FAILURES = (TaskEnd.EXIT, TaskEnd.MISSING_OUTPUT, TaskEnd.TIMEOUT, TaskEnd.BACK
 def id_of(kind: Kind, policy: Policy) -> str:
     """Equal for jobs in which a task would run alike."""
     settings, raised = policy.for_profile(kind.profile).pool_settings, kind.raised
-    return fingerprint([kind.tree, kind.profile, kind.has_shares, raised.memory, raised.walltime, settings], 10)
+    return fingerprint(
+        [
+            kind.tree,
+            kind.profile,
+            kind.has_shares,
+            raised.memory,
+            raised.walltime,
+            settings,
+            *filter(None, [policy.site]),
+        ],
+        10,
+    )
 
 
 def length_of(task: TaskState) -> float:
@@ -113,29 +124,55 @@ def nodes_to_avoid(pool: Pool) -> tuple[str, ...]:
 
 def more_jobs(pool: Pool, state: State, free: Room, policy: Policy) -> int:
     """How many it has work and room for. With other resources, new jobs could not join it."""
-    jobs, ready = _at_work(pool), len(pool.open) - len(pool.unready)
-    if not jobs or any(job.is_draining for job in jobs) or any(_was_given_up(job, state) for job in pool.jobs):
+    jobs, ready = at_work(state, pool), len(pool.open) - len(pool.unready)
+    if not (jobs and ready) or any(job.is_draining for job in jobs):
         return 0
     kind = Kind.of_job(state, jobs[0])
     if kind.profile not in policy.profiles or id_of(kind, policy) != pool.id:
         return 0
-    size = room.job_size(kind, jobs[0].allocation.slots, policy)
-    wanted = math.ceil((ready + len(pool.running)) / size) - len(jobs)
-    return int(max(0, min(free.for_kind(kind), wanted, ready)))
+    more = int(min(free.for_kind(kind), jobs_lacking(pool, state, policy), ready))
+    return 0 if more and any(_was_given_up(job, state) for job in pool.jobs) else more
+
+
+def jobs_lacking(pool: Pool, state: State, policy: Policy, coming: int = 0) -> int:
+    """For its tasks that are ready or running, and so many more. It has a job at work."""
+    jobs, ready = at_work(state, pool), len(pool.open) - len(pool.unready) + coming
+    size = room.job_size(Kind.of_job(state, jobs[0]), jobs[0].allocation.slots, policy)
+    return max(0, math.ceil((ready + len(pool.running)) / size) - len(jobs))
+
+
+def host_for(state: State, kind: Kind, policy: Policy) -> JobState | None:
+    """A live job to whose list tasks of this kind can be added, if there is one."""
+    pool = state.pools.get(id_of(kind, policy)) if policy.is_fed else None
+    hosts = (
+        [job for job in at_work(state, pool) if job.is_open and job.is_offered and may_take_tasks(job)] if pool else []
+    )
+    return max(hosts, key=lambda job: (job.awaits_tasks, job.stage is Stage.RUNNING, job.created), default=None)
+
+
+def may_take_tasks(job: JobState) -> bool:
+    return job.stage in (Stage.QUEUED, Stage.REQUEUED, Stage.RUNNING) and not (
+        job.is_draining or job.gave_up_on or job.exit
+    )
+
+
+def is_idle(state: State, job: JobState) -> bool:
+    pool = state.pool_of(job)
+    return pool is not None and not pool.open and not state.held_by(job)
 
 
 def tasks_to_deal_again(pool: Pool, state: State, free: Room, policy: Policy) -> list[TaskState]:
     """The open tasks that are to be the lists of more jobs."""
     if not (more := more_jobs(pool, state, free, policy)):
         return []
-    jobs, ready = _at_work(pool), (task for task in reversed(pool.open) if task not in pool.unready)
+    jobs, ready = at_work(state, pool), (task for task in reversed(pool.open) if task not in pool.unready)
     ours = [task for task in ready if task.is_listed and _may_be_moved(state.job_of(task))]
     count = min(len(ours), max(more, len(ours) * more // (len(jobs) + more)))
     return [ours[number * len(ours) // count] for number in range(count)]
 
 
-def _at_work(pool: Pool) -> list[JobState]:
-    return [job for job in pool.jobs if job.closed is None and not job.is_resting]
+def at_work(state: State, pool: Pool) -> list[JobState]:
+    return [job for job in state.live.values() if job.pool == pool.id and not job.is_resting]
 
 
 def _may_be_moved(home: JobState | None) -> bool:

@@ -167,7 +167,9 @@ def after_thinning(state: State, site: str) -> RunThinned:
 
     One that has left a checkpoint and a list of its files is let be, as its next job checks those.
     """
-    between_jobs = (task for task in state.tasks.values() if not task.is_done and task.phase is not Phase.LIVE)
+    between_jobs = (
+        task for task in state.at(site, state.tasks.values()) if not task.is_done and task.phase is not Phase.LIVE
+    )
     waiting = (task for task in between_jobs if not (task.checkpoint.is_remote and task.checkpoint.size))
     done = (task for task in state.tasks.values() if task.is_done)
     unchecked = [task.uid for task in done if task.part and task.part.due and task.part.expected is None]

@@ -51,7 +51,7 @@ def job_size(kind: Kind, slots: int, policy: Policy) -> float:
     return max(limit, slots) if own.pooled else limit
 
 
-def our_jobs(state: State) -> list[JobState]:
+def our_jobs(state: State, site: str | None = None) -> list[JobState]:
     """The live jobs but for those that only work on tasks that are no longer listed, which are left alone."""
 
     def is_wanted(task: TaskState) -> bool:
@@ -59,7 +59,7 @@ def our_jobs(state: State) -> list[JobState]:
 
     has_work = {pool: any(map(is_wanted, pool.open)) for pool in state.pools.values()}
     ours = []
-    for job in state.live.values():
+    for job in state.live.values() if site is None else state.live_at(site):
         pool, held = state.pool_of(job), state.held_by(job)
         if pool is None:
             is_ours = any(is_wanted(state.versions[each]) for each in job.members)

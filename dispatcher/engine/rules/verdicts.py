@@ -37,6 +37,7 @@ class Evidence(NamedTuple):
     output: str = ""  # The end of the job's own log.
     hint: Cause | None = None  # What that, or the job's absence, suggests.
     marks: int = 0  # Of the elements that succeeded, in a user's own array.
+    movable: Container[TaskState] = ()  # Another site can run these, so they need not answer for this one.
 
 
 def is_plainly_own_fault(job: JobState, attempt: Attempt, policy: Policy) -> bool:
@@ -102,7 +103,9 @@ def judge(state: State, job: JobState, evidence: Evidence, policy: Policy) -> tu
             and recall(job.name, task.number) not in state.runs[job.run].revoked
         ):
             verdicts.append(retries.starting_over(task))  # A record that has since been lost had revoked its tag.
-        elif not (failure := _failure(task, job, attempt, cause, of_job, all_answer)):
+        elif (attempt is None and task in evidence.movable and job.stop is not Cause.CANCELLED) or not (
+            failure := _failure(task, job, attempt, cause, of_job, all_answer)
+        ):
             verdicts.append(retries.for_free(task))
         elif attempt and on_a_bad_node and pools.may_be_the_nodes_fault(job, attempt):
             verdicts.append(retries.after_a_bad_node(task, failure, policy, attempt))

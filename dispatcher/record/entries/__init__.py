@@ -1,5 +1,7 @@
 """The entries of a record, and what each does to the state. This is the format: see docs/formats.md."""
 
+import functools
+import operator
 from typing import Any
 
 import msgspec
@@ -29,6 +31,7 @@ from dispatcher.record.entries.files import (
 from dispatcher.record.entries.jobs import (
     Claims,
     Draining,
+    Fed,
     Intended,
     Judged,
     Resend,
@@ -37,7 +40,7 @@ from dispatcher.record.entries.jobs import (
     Stopping,
     Verdict,
 )
-from dispatcher.record.entries.pools import Offered, TaskClaims
+from dispatcher.record.entries.pools import Offered, Released, Shown, TaskClaims
 from dispatcher.record.entries.runs import (
     Began,
     Created,
@@ -46,6 +49,7 @@ from dispatcher.record.entries.runs import (
     LotsRemoved,
     Moved,
     Named,
+    Profiled,
     RunCleaned,
     RunKept,
     RunOpened,
@@ -92,6 +96,7 @@ __all__ = [
     "Ended",
     "Entry",
     "Events",
+    "Fed",
     "Fetching",
     "Finding",
     "Inherited",
@@ -109,6 +114,8 @@ __all__ = [
     "PartsCleared",
     "PartsDue",
     "PartsKept",
+    "Profiled",
+    "Released",
     "Renewed",
     "Repeated",
     "Resend",
@@ -121,6 +128,7 @@ __all__ = [
     "RunThinned",
     "Seen",
     "Sent",
+    "Shown",
     "Sighting",
     "Stayed",
     "Stopping",
@@ -135,15 +143,8 @@ __all__ = [
     "from_json",
 ]
 
-AnyEntry = (
-    (Began | Created | Ended | Moved | RunCleaned | RunOpened | RunRetired | RunThinned)
-    | (Abandoned | Announced | Dropped | Inherited | Listed | Renewed | Revoked | TasksAdded | TasksAmended | TreeAdded)
-    | (Claims | Draining | Events | Intended | Judged | Offered | Seen | Stopping | TaskClaims)
-    | (Arrived | Collected | CommonCollected | CommonFetching | Fetching | LogOffsets | LogsCollected | Sent)
-    | (Cancelled | CheckpointsCollected | Named | PartsDue | Synced | Uncollected)
-    | (Audited | Byproducts | Noticed | Succeeding | PartsCleared | PartsKept)
-    | (LotNamed | LotsRemoved | RunKept | Repeated | Stayed | AskedAgain)
-)
+_TYPES = [each for each in list(globals().values()) if isinstance(each, type) and Entry in each.__mro__[1:]]
+AnyEntry: Any = functools.reduce(operator.or_, _TYPES)
 
 
 def from_json(data: dict[str, Any]) -> Entry:

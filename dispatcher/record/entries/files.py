@@ -24,6 +24,8 @@ class Sent(AboutTasks):
         stock = state.stock_at(self.site)
         for task in self.tasks(state) if state.consumers or self.brought else ():
             task.brought = self.brought.get(task.uid, ())
+            for other in (each for site, each in state.open_runs.items() if site != self.site and task.spec.flow.feeds):
+                other.stock.tasks.discard(task.id)  # What was brought for it there is forgotten.
         for tree, names in self.restored.items():
             if still_gone := stock.lacks.pop(tree, set()).difference(names):
                 stock.lacks[tree] = still_gone

@@ -9,7 +9,7 @@ from dispatcher.model import Cause, Presence, Seat
 from dispatcher.record.entries.base import Entry
 from dispatcher.record.rows import JobState, Part, TaskState
 from dispatcher.record.state import State
-from dispatcher.record.values import Allocation, Failure, Phase, Raised
+from dispatcher.record.values import Allocation, Failure, Feeding, Phase, Raised
 from dispatcher.script.layout import TaskEnd
 
 
@@ -33,6 +33,7 @@ class Intended(Entry):
     has_originals: bool = False  # The tasks work on the user's own files.
     has_noticed: bool = False  # A task that `Noticed` has not named has nothing to notice.
     waiting: dict[str, int] = {}  # noqa: RUF012  # By job: see `JobState`.
+    is_open: bool = False
 
     @property
     def launch(self) -> str:
@@ -60,28 +61,62 @@ class Intended(Entry):
                 pool=self.seat.pool if self.seat else "",
                 seat=self.seat.number + element if self.seat else 0,
                 waiting=self.waiting.get(name, 0),
+                is_open=self.is_open,
             )
             state.add_job(job)
-            for number, task in enumerate(tasks):
-                if not task.is_done:
-                    if task.part and task.run != self.run:  # It is a new folder.
-                        task.part.tried = task.part.expected = ()
-                    state.hand_over(task, job, number, is_open=self.seat is not None)
-                    state.move(task, Phase.LIVE)
-                    state.runs[self.run].stock.tasks.add(task.id)
-                    self._describe(task)
-            state.runs[self.run].stock.trees.add(tasks[0].tree)
-        state.common_due, state.has_completed = True, False
+            _give(self, state, job, tasks, 0)
 
-    def _describe(self, task: TaskState) -> None:
-        task.env, task.raised = self.env, self.raised
-        task.is_unaudited = self.has_originals
-        if self.has_noticed:
+
+class Fed(Entry):
+    """Tasks are added to the list of a live job, so that its pool runs them. It comes before any job can see them."""
+
+    durable = True
+    time: float
+    job: str
+    start: int  # See `Feeding`.
+    first: int
+    uids: list[str]
+    env: str
+    common_outputs: tuple[str, ...]
+    outputs_optional: bool
+    has_originals: bool
+
+    @property
+    def launch(self) -> str:
+        return f"{self.job}.{self.start}"
+
+    @property
+    def run(self) -> str:
+        return self.job.partition("-")[0]
+
+    def apply(self, state: State) -> None:
+        job, run, tasks = state.jobs[self.job], state.runs[self.run], [state.tasks[uid] for uid in self.uids]
+        job.members += [task.id for task in tasks]
+        job.waiting += len(tasks)
+        run.fed[job.pool] = self.first + len(tasks)
+        run.unshown.append(Feeding(job.name, self.start, self.first, len(tasks)))
+        _give(self, state, job, tasks, self.start)
+
+
+def _give(entry: Intended | Fed, state: State, job: JobState, tasks: list[TaskState], start: int) -> None:
+    for number, task in enumerate(tasks, start):
+        if task.is_done:
+            continue
+        if task.part and task.run != job.run:  # It is a new folder.
+            task.part.tried = task.part.expected = ()
+        state.hand_over(task, job, number, is_open=bool(job.pool))
+        state.move(task, Phase.LIVE)
+        state.runs[job.run].stock.tasks.add(task.id)
+        task.env, task.raised, task.job_created = entry.env, job.raised, entry.time
+        task.is_unaudited = entry.has_originals
+        if isinstance(entry, Fed) or entry.has_noticed:
             task.noticed = task.noticed or ()
-        task.required = () if self.outputs_optional else None
-        if self.common_outputs:
-            task.part = task.part or Part(self.common_outputs)
+        task.required = () if entry.outputs_optional else None
+        if entry.common_outputs:
+            task.part = task.part or Part(entry.common_outputs)
             task.part.due = True
+    state.runs[job.run].stock.trees.add(tasks[0].tree)
+    state.common_due, state.has_completed = True, False
 
 
 class Sighting(NamedTuple):

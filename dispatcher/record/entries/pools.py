@@ -17,6 +17,25 @@ class Offered(Entry):
             state.jobs[name].is_offered = True
 
 
+class Shown(Entry):
+    """The jobs of a site can now see all the tasks that they have been fed."""
+
+    site: str
+
+    def apply(self, state: State) -> None:
+        state.open_runs[self.site].unshown = []
+
+
+class Released(Entry):
+    """These jobs have been told to leave when they have nothing to do."""
+
+    names: list[str]
+
+    def apply(self, state: State) -> None:
+        for name in self.names:
+            state.jobs[name].is_released = True
+
+
 class TaskClaims(Entry):
     """What came of the driver's try for the claims of tasks that were open."""
 

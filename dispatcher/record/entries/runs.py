@@ -48,6 +48,7 @@ class Began(Entry):
     forced: bool
     settings: Settings
     own_envs: dict[str, str] = {}  # noqa: RUF012  # By profile, where it is not `env`.
+    site_envs: dict[str, dict[str, str]] = {}  # noqa: RUF012  # By site and profile.
 
     def apply(self, state: State) -> None:
         if self.forced and not state.forced:
@@ -57,13 +58,35 @@ class Began(Entry):
         state.completed_before, state.proven, state.has_asked = 0, False, False
         state.note_earlier_work(state.listed)
         state.failed_before = sum(_has_failed(task) for task in state.listed) if self.settings.skip_failed else 0
-        for profile, overlay in {"": {}, **self.settings.profiles}.items():
-            names = [*self.settings.resources["envs"], *(overlay.get("envs") or ())]
-            resources = {**self.settings.resources, **overlay}
-            environment = Environment(
-                tuple(sorted(set(names))), *(resources.get(key) or None for key in Environment._fields[1:])
-            )
-            state.environments[self.own_envs.get(profile, self.env)] = environment
+        state.labels.update(
+            {site.key: site.label for site in self.settings.sites} or {"": self.settings.machine["batch_type"]}
+        )
+        _note_environments(state, self.settings, self.site_envs)
+
+
+class Profiled(Entry):
+    """A task of an open run has brought resources of its own. The fields are as in `Began`."""
+
+    settings: Settings
+    own_envs: dict[str, str]
+    site_envs: dict[str, dict[str, str]]
+
+    def apply(self, state: State) -> None:
+        state.settings, state.own_envs = self.settings, self.own_envs
+        _note_environments(state, self.settings, self.site_envs)
+
+
+def _note_environments(state: State, settings: Settings, site_envs: dict[str, dict[str, str]]) -> None:
+    own = {profile: state.own_envs.get(profile, state.env) for profile in ("", *settings.profiles)}
+    for base, envs in (
+        (settings.resources, own),
+        *((site.resources, site_envs.get(site.key, {})) for site in settings.sites),
+    ):
+        for profile, env in envs.items():
+            overlay = settings.profiles.get(profile, {})
+            names, resources = {*base["envs"], *(overlay.get("envs") or ())}, {**base, **overlay}
+            others = (resources.get(key) or None for key in Environment._fields[1:])
+            state.environments[env] = Environment(tuple(sorted(names)), *others)
 
 
 def _has_failed(task: TaskState) -> bool:

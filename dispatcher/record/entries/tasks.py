@@ -188,11 +188,12 @@ class Cancelled(AboutTasks):
 
     durable = True
     how_long: Cancel
+    stops: bool = False  # Even one that is cancelled only for this run.
 
     def apply(self, state: State) -> None:
         for task in self.tasks(state):
             task.cancel = self.how_long
-            task.is_recalled |= task.phase is Phase.LIVE and self.how_long is Cancel.UNTIL_RETRY
+            task.is_recalled |= task.phase is Phase.LIVE and (self.stops or self.how_long is Cancel.UNTIL_RETRY)
             state.reindex(task)
 
 

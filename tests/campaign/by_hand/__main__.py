@@ -4,6 +4,7 @@ A seed's remainder by 8 gives its holding, and whether it has a pool; with graph
 """
 
 import argparse
+import concurrent.futures
 import functools
 import importlib
 import itertools
@@ -18,19 +19,39 @@ from collections import defaultdict
 from pathlib import Path
 
 import dispatcher.engine
-from dispatcher import cli
+from dispatcher import Submission, cli
 from tests.campaign.__main__ import program, seeds
 from tests.campaign.by_hand.rules import RULES, RULES_OF_GRAPHS
-from tests.campaign.by_hand.user import User
+from tests.campaign.by_hand.user import User, UserOfSeveralMachines
 from tests.campaign.by_hand.world import HOLDINGS, World
 from tests.campaign.oracle import ViolationError
+
+
+def with_open_runs():
+    """The command line, whose `run` submits the tasks one by one, as a script would."""
+
+    def one_by_one(self, *, check_interval, on_change=None, **_):
+        tasks, self.belonging_tasks = self.belonging_tasks, []
+        with self.open(check_interval=check_interval, on_change=on_change) as run:
+            for task in tasks:
+                future = run.submit(task)
+                concurrent.futures.wait([future], random.choice([0, 0, 0.05, 0.5]))
+
+    Submission.run_submission = one_by_one
+    cli.main()
 
 
 def play(arguments, seed):
     """Returns the seed, and the check that is violated with a report, if one is."""
     holding, pool = HOLDINGS[seed % 4], seed % 8 >= 4
-    world = World(Path(tempfile.mkdtemp(prefix=f"dispatcher-by-hand-{seed}-")).resolve(), arguments.program or cli.main)
-    user, check, report = User(world, random.Random(seed), holding, pool, arguments.graphs), None, ""
+    if arguments.machines and holding != "store":
+        holding = "copies"
+    command = arguments.program or (with_open_runs if arguments.open else cli.main)
+    world = World(Path(tempfile.mkdtemp(prefix=f"dispatcher-by-hand-{seed}-")).resolve(), command)
+    user = (UserOfSeveralMachines if arguments.machines else User)(
+        world, random.Random(seed), holding, pool, arguments.graphs
+    )
+    check, report = None, ""
     try:
         user.play(arguments.steps)
     except ViolationError as violation:
@@ -48,6 +69,8 @@ def main():
     parser.add_argument("--seeds", type=seeds, default="0-1999", help="such as 0-9,20")
     parser.add_argument("--steps", type=int, default=3, help="changes of mind in a sequence")
     parser.add_argument("--graphs", action="store_true", help="tasks read each other's results")
+    parser.add_argument("--open", action="store_true", help="tasks are submitted to an open run")
+    parser.add_argument("--machines", action="store_true", help="several machines, which come and go")
     parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--program", type=program, help="another build's `dispatcher`")
     parser.add_argument("--without", choices=RULES | RULES_OF_GRAPHS, help="switch a rule off")

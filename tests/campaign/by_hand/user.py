@@ -40,6 +40,8 @@ MOVES = {"finish": 3, "start": 2, "start_and_kill": 3, "start_and_cancel": 2, "k
 
 
 class User:
+    changes = CHANGES
+
     def __init__(self, world, chance, holding, pool, is_a_graph=False):
         self._world, self._chance, self._holding, self._pool = world, chance, holding, pool
         self._oracle, self._numbers, self.diary = Oracle(world), itertools.count(1), []
@@ -56,7 +58,7 @@ class User:
 
     def play(self, steps):
         names = [self._chance.choice(["start", "start_and_kill", "start_and_cancel", "finish"])]
-        for table in itertools.islice(itertools.cycle((CHANGES, MOVES)), 2 * steps):
+        for table in itertools.islice(itertools.cycle((self.changes, MOVES)), 2 * steps):
             names += self._chance.choices(list(table), list(table.values()))
         try:
             for name in [*names, "finish", "finish"]:
@@ -249,9 +251,11 @@ class User:
         if is_store:
             resources["kwargs"] = {"yarn_path": str(self._world.root)}
         tasks = [task.declaration(self._world.helper, in_place, self._state_is_an_output) for task in self._tasks]
-        machine = self._world.machine(self._holding, self._machine)
-        self._world.save({"work_base": "work", "machine": machine, "resources": resources, "task_list": tasks})
+        self._world.save({"work_base": "work", **self._where(), "resources": resources, "task_list": tasks})
         self._driver, self.status = self._launch(["run", "submission.json", "--check-interval", "0.1", *flags]), None
+
+    def _where(self):
+        return {"machine": self._world.machine(self._holding, self._machine)}
 
     def _command(self, name, *flags):
         command = self._launch([name, "work", *flags])
@@ -349,3 +353,18 @@ class User:
         task = self._chance.choice(waiting if waiting and self._chance.random() < 0.7 else self._tasks)
         self.diary.append(f"  {task.name}")
         return task
+
+
+class UserOfSeveralMachines(User):
+    changes = CHANGES | {"change_machine": 8}
+    _numbers_of_machines = (0, 1)
+
+    def change_machine(self):
+        """Adding or dropping one is no reason to run or to ask."""
+        self._kill()
+        self._numbers_of_machines = self._chance.sample(range(3), self._chance.randint(1, 3))
+        self.diary.append(f"  to {self._numbers_of_machines}")
+
+    def _where(self):
+        machines = (self._world.machine(self._holding, number) for number in self._numbers_of_machines)
+        return {"machines": [{"machine": each, "resources": {"max_jobs": 1}} for each in machines]}

@@ -1,0 +1,102 @@
+"""The recorded tasks that bear on some new ones, so that a later admission costs no more for a long list."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from dispatcher.engine.session import Session
+from dispatcher.helpers import paths
+from dispatcher.model import TaskSpec
+from dispatcher.record.rows import TaskState
+
+
+class Vicinity(NamedTuple):
+    earlier: list[TaskState]  # Those that the session has admitted, in order.
+    recorded: list[TaskState]  # The others.
+
+
+class Neighbourhoods:
+    """An index of all versions by their folders, which is made when it is first asked."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._entered, self._named = session, 0, 0
+        self._in: dict[str, list[TaskState]] = defaultdict(list)
+        self._below: dict[str, list[TaskState]] = defaultdict(list)
+        self._positions: dict[str, list[int]] = defaultdict(list)  # By name.
+        self._sent: dict[tuple[str, str], str] = {}  # The digests of inputs, by tree and path.
+
+    def of(self, specs: Sequence[TaskSpec]) -> Vicinity:
+        session, state = self._session, self._session.state
+        if not session.admitted:
+            return Vicinity([], list(state.tasks.values()))
+        places = {place for spec in specs for place in (spec.folder, *map(paths.fixed_part, spec.flow.outer))}
+        found = {
+            *self.around(places),
+            *(task for spec in specs for name in spec.flow.after for task in self._called(name)),
+        }
+        current = sorted((task for task in found if not task.is_dropped), key=lambda task: task.id)
+        earlier = sorted(filter(session.has_admitted, current), key=lambda task: task.index)
+        return Vicinity(earlier, [task for task in current if not session.has_admitted(task)])
+
+    def around(self, places: Iterable[str]) -> list[TaskState]:
+        """The versions whose folders are these, or lie in or around them."""
+        self._catch_up()
+        found: list[TaskState] = []
+        for place in places:
+            found += self._below.get(place, ())
+            found += (task for folder in (place, *paths.above(place)) for task in self._in.get(folder, ()))
+        return found
+
+    def are_apart(self, tasks: Iterable[TaskState]) -> bool:
+        """Whether each has its folder to itself, and reads no other task's inputs or anything on the machine."""
+        for task in tasks:
+            near = self.around([task.spec.folder, *(each.path for each in task.spec.flow.inputs)])
+            if task.spec.flow.remote_inputs or any(not each.is_dropped and each is not task for each in near):
+                return False
+        return True
+
+    def may_join(
+        self, tree: str, specs: Iterable[TaskSpec], listed: Iterable[TaskState | None], has_copies: bool
+    ) -> bool:
+        """For an open run, whose tasks share a tree so as to share a pool. It is as if they were listed together."""
+        kept = set(listed)
+        for spec in specs:
+            near = (each for each in self.around([spec.folder]) if each.tree == tree)
+            if not all(task in kept or self._session.has_admitted(task) for task in near):
+                return False
+            for path, digest in _inputs_of(spec) if has_copies else ():
+                if self._sent.get((tree, path), digest) != digest or self._has_written(tree, path):
+                    return False
+        return True
+
+    def _has_written(self, tree: str, path: str) -> bool:
+        tasks = (task for folder in paths.above(path) for task in self._in.get(folder, ()) if task.tree == tree)
+        return any(
+            paths.covers(task.spec.results, path.removeprefix(paths.join(task.spec.folder, ""))) for task in tasks
+        )
+
+    def _called(self, name: str | int) -> list[TaskState]:
+        listed = self._session.state.listed
+        for position in range(self._named, self._session.admitted):
+            self._positions[listed[position].spec.name or ""].append(position)
+        self._named = self._session.admitted
+        if isinstance(name, int):
+            return listed[name : name + 1]
+        by_name = [listed[position] for position in self._positions.get(name, ())]
+        return listed if paths.is_glob(name) else by_name + self.around([name.rstrip("/")])
+
+    def _catch_up(self) -> None:
+        versions = self._session.state.versions
+        for task in versions[self._entered :]:
+            self._in[task.spec.folder].append(task)
+            for folder in paths.above(task.spec.folder):
+                self._below[folder].append(task)
+            self._sent.update(((task.tree, path), digest) for path, digest in _inputs_of(task.spec))
+        self._entered = len(versions)
+
+
+def _inputs_of(spec: TaskSpec) -> list[tuple[str, str]]:
+    own = ((paths.join(spec.folder, each.path), each.digest) for each in spec.inputs)
+    return [each for each in (*own, *((each.path, each.digest) for each in spec.flow.inputs)) if each[1]]

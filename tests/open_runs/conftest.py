@@ -1,0 +1,1 @@
+from tests.trust.conftest import held  # noqa: F401
