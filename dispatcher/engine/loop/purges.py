@@ -53,6 +53,7 @@ class Purges:
         self._forget_what_was_sent()
         self._count += 1
         self._missing_since = None
+        session.wake.set()  # No job is left whose news would bring the next turn about.
 
     def _mend(self) -> None:
         """Only part of the folder is gone. Results and live jobs are kept."""
