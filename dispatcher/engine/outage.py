@@ -74,8 +74,9 @@ class Outage:
         lasted = now - since
         if lasted >= self.patience:
             waited = f"gave up after {units.brief(lasted)} (outage_timeout): " if lasted else ""
+            jobs = "That machine's jobs" if self._prefix else "Jobs"
             raise RemoteError(
-                f"{self._prefix}{waited}{error}\nJobs are left as they are; run it again to carry on"
+                f"{self._prefix}{waited}{error}\n{jobs} are left as they are; run it again to carry on"
             ) from error
         if self._warned_at is None:
             self._warned_at = now

@@ -188,3 +188,24 @@ def test_the_cancel_command_ends_every_future(lab):
         lab.cli("cancel", "work")
         assert all("cancel" in str(each.exception(20)) for each in waiting)
     assert lab.live_jobs() == []
+
+
+@pytest.mark.parametrize("holding", ["in-place"])
+def test_in_a_shared_folder_a_task_is_not_asked_about_the_files_of_those_that_came_after_it(held):
+    def script():
+        with opened(held) as run:
+            for name in "ab":
+                command = f"{held.note(name)}; echo $(cat {name}.in common) >>{name}.state"
+                run.submit(Task(command, "s", [f"{name}.in", f"{name}.state"], [f"{name}.state"])).result()
+
+    for name in ("a.in", "a.state", "b.in", "b.state", "common"):
+        held.write(f"s/{name}", "1\n")
+    script()
+    script()
+    assert (held.ran(), held.read("s/b.state")) == ({"a": 1, "b": 1}, "1\n1 1\n")
+    held.write("s/b.in", "2\n")
+    with pytest.raises(ChangeError, match=r"^b\.in changed"):
+        script()
+    held.write("s/common", "3\n")
+    with pytest.raises(ChangeError, match="common"):
+        script()

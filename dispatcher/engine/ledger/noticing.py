@@ -23,7 +23,7 @@ from dispatcher.helpers import log, paths
 from dispatcher.helpers.digests import fingerprint
 from dispatcher.helpers.disk import all_below
 from dispatcher.helpers.lookup import Patterns
-from dispatcher.helpers.mentions import Mentions, mentions_in
+from dispatcher.helpers.mentions import Mentions, is_among, mentions_in
 from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.entries import Entry, Noticed
@@ -110,6 +110,12 @@ class Noticer:
         if is_untouched(file, status) or (status.st_dev, status.st_ino) in self._not_for_tasks:
             return file
         return self._describe(file.path, status, file.executable, 0 if file.digest.startswith("@") else SMALL_IF_NAMED)
+
+    def is_named_by(self, spec: TaskSpec, path: str) -> bool:
+        mentions = mentions_in(spec.steps)
+        return is_among(mentions.read, path.removeprefix(paths.join(spec.folder, ""))) or any(
+            each == path for each, _, _ in self._named(mentions, spec.folder, spec.needs.profile)
+        )
 
     def _lists_of(self, task: TaskState, spec: TaskSpec, index: int) -> Iterator[tuple[str, tuple[Input, ...]]]:
         text = "\n".join(spec.steps)
@@ -310,20 +316,11 @@ class Noticer:
 
     @until_next_admission
     def _spoken_for(self) -> set[str]:
-        named = (
-            (spec.folder, name)
-            for spec in self._sharing
-            for name in (
-                *(each.path for each in spec.inputs),
-                *mentions_in(spec.steps).read,
-                *mentions_in(spec.steps).written,
-            )
-        )
-        return {os.path.normpath(paths.join(folder, name)) for folder, name in named}
+        return {os.path.normpath(paths.join(spec.folder, name)) for spec in self._sharing for name in _names_of(spec)}
 
     @until_next_admission
     def _outputs(self) -> Patterns:
-        return Patterns((spec.folder, each) for spec in self._sharing for each in spec.writes if each not in (".", "*"))
+        return Patterns((spec.folder, each) for spec in self._sharing for each in _outputs_of(spec))
 
     @functools.cached_property
     def _not_for_tasks(self) -> set[tuple[int, int]]:
@@ -334,6 +331,20 @@ class Noticer:
         """The files that describe the submission. What an edit of them changes is seen anyway."""
         main = getattr(sys.modules.get("__main__"), "__file__", None)
         return {*reading.files_read, *([os.path.realpath(main)] if main else [])}
+
+
+def speaks_for(spec: TaskSpec, name: str) -> bool:
+    """Whether, in a folder that tasks share, the file is this one's business and not everyone's."""
+    return name in map(os.path.normpath, _names_of(spec)) or paths.covers(_outputs_of(spec), name)
+
+
+def _names_of(spec: TaskSpec) -> tuple[str, ...]:
+    mentions = mentions_in(spec.steps)
+    return (*(each.path for each in spec.inputs), *mentions.read, *mentions.written)
+
+
+def _outputs_of(spec: TaskSpec) -> list[str]:
+    return [each for each in spec.writes if each not in (".", "*")]
 
 
 def _is_an_input(spec: TaskSpec, name: str) -> bool:

@@ -6,11 +6,12 @@ import functools
 import hashlib
 import os
 import posixpath
+from collections import defaultdict
 from collections.abc import Sequence
 
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.ledger.ledger import Kind, Role
-from dispatcher.engine.ledger.noticing import A_VALUE, INDEX
+from dispatcher.engine.ledger.ledger import Kind, Role, is_same_task
+from dispatcher.engine.ledger.noticing import A_VALUE, INDEX, speaks_for
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.session import Session
 from dispatcher.helpers import log, paths, shared_disk
@@ -66,6 +67,8 @@ class Undeclared:
     def _is_explained(self, task: TaskState, spec: TaskSpec, before: Input, now: Input | None) -> bool:
         path, ledger = before.path, self._books.ledger
         name = posixpath.relpath(path, spec.folder) if not os.path.isabs(path) else path
+        if self._session.request.is_open and self._is_a_neighbours(task, spec, path):
+            return True
         found = ledger.classify(path, task)
         if found.is_own or (found.kind is Kind.EDITED and paths.covers(spec.writes, name)):
             return True
@@ -86,6 +89,20 @@ class Undeclared:
             return False
         self._products.note_if_a_byproduct(path, shared_disk.status(os.path.join(self._root, path)))
         return True
+
+    def _is_a_neighbours(self, task: TaskState, spec: TaskSpec, path: str) -> bool:
+        """In an open run, a task's folder is looked at before the others who share it have said what is theirs."""
+        name, others = path.removeprefix(paths.join(spec.folder, "")), self._by_folder[spec.folder]
+        return any(
+            not is_same_task(each, task) and speaks_for(each.spec, name) for each in others
+        ) and not self._books.noticer.is_named_by(spec, path)
+
+    @functools.cached_property
+    def _by_folder(self) -> defaultdict[str, list[TaskState]]:
+        found = defaultdict(list)
+        for task in self._session.state.tasks.values():
+            found[task.spec.folder].append(task)
+        return found
 
     def _was_set_aside(self, path: str) -> bool:
         """By the driver, as another task's version that had made it has been replaced."""
