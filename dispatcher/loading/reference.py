@@ -86,23 +86,45 @@ def page() -> str:
         ("Machine", schema.machine_fields()),
         ("An entry of `machines`", schema.site_fields()),
     ):
-        lines += [f"## {title}", "", *_table(_rows(fields))]
+        lines += [f"## {title}", "", *_table(row for _, row in _rows(fields))]
+    return "\n".join([*lines, *_back_ends()])
+
+
+def _back_ends() -> Iterator[str]:
+    """Keys that several share have their rows under the first of them. A single one is simply repeated."""
+    first_with: dict[str, str] = {}  # By row.
+    without_keys = []
     for group, title in ((plugins.MACHINES, "batch_type"), (plugins.CONTEXTS, "context_type")):
         for kind, (name, *aliases) in _types(group).items():
-            lines += [f"## {title} `{name}`", ""]
-            if aliases:
-                lines += [f"Also {', '.join(f'`{each}`' for each in aliases)}.", ""]
             options = kind.option_fields() if group == plugins.MACHINES else []
-            rows = [*_rows(kind.profile_fields(), "remote_profile."), *_rows(options, "kwargs.")]
-            lines += _table(rows) if rows else ["No keys of its own.", ""]
-    return "\n".join(lines)
+            rows = dict([*_rows(kind.profile_fields(), "remote_profile."), *_rows(options, "kwargs.")])
+            if not rows:
+                without_keys.append(f"`{name}`" + (f" (also {_listed(aliases)})" if aliases else ""))
+                continue
+            keys_by_owner: dict[str, list[str]] = {}
+            for key, row in rows.items():
+                keys_by_owner.setdefault(first_with.setdefault(row, name), []).append(key)
+            shared = {owner: keys for owner, keys in keys_by_owner.items() if owner != name and len(keys) > 1}
+            yield from (f"## {title} `{name}`", "")
+            if aliases:
+                yield from (f"Also {_listed(aliases)}.", "")
+            for owner, keys in shared.items():
+                yield from (f"As for `{owner}`: {_listed(keys)}.", "")
+            if own := [row for row in rows.values() if first_with[row] not in shared]:
+                yield from _table(own)
+    yield from ("## Types with no keys of their own", "", f"{', '.join(without_keys)}.", "")
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{each}`" for each in names)
 
 
 def _table(rows: Iterable[str]) -> list[str]:
     return ["| Key | Type | Default | Meaning |", "|---|---|---|---|", *rows, ""]
 
 
-def _rows(fields: Iterable[Argument], prefix: str = "") -> Iterator[str]:
+def _rows(fields: Iterable[Argument], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each key with its row."""
     for field in fields:
         if field.sub_fields:
             yield from _rows(field.sub_fields.values(), f"{prefix}{field.name}.")
@@ -112,8 +134,9 @@ def _rows(fields: Iterable[Argument], prefix: str = "") -> Iterator[str]:
             "required" if not field.optional else "" if field.default is None else f"`{json.dumps(field.default)}`"
         )
         doc = field.doc + "".join(f" Also `{each}`." for each in field.alias)
-        cells = [f"`{prefix}{field.name}`", "a secret" if secret else describe(field), default, doc]
-        yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+        key = prefix + field.name
+        cells = [f"`{key}`", "a secret" if secret else describe(field), default, doc]
+        yield key, "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
 if __name__ == "__main__":
