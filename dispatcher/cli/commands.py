@@ -45,7 +45,7 @@ for each in (*looking.COMMANDS, *steering.COMMANDS):
     type=click.Choice(["move", "keep"]),
     help="Files that only an edited task's old version made: move them aside (the default), or keep them.",
 )
-@click.option("--once", is_flag=True, default=None, help="Do nothing if the run of this name has ever completed.")
+@click.option("--once", is_flag=True, default=None, help="Do nothing if the latest run of this name completed.")
 @click.option("--dry-run", is_flag=True, help="Send the inputs and submit nothing.")
 @click.option("--continue-on-failure/--stop-on-failure", default=None, help="Whether one failed task stops the run.")
 def run(**options: Any) -> None:

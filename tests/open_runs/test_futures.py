@@ -2,13 +2,14 @@
 
 import asyncio
 import concurrent.futures as futures
+import shutil
 import threading
 
 import pytest
 
 from dispatcher import ChangeError, ConfigError, DispatcherError, Task, TasksFailedError
 from dispatcher.engine.loop.driver import Driver
-from tests.pipelines.study import HOLDINGS, NO_RETRIES, chain, gathering
+from tests.pipelines.study import HOLDINGS, NO_RETRIES, WITH_COPIES, chain, gathering
 from tests.support.waiting import until
 
 
@@ -209,3 +210,29 @@ def test_in_a_shared_folder_a_task_is_not_asked_about_the_files_of_those_that_ca
     held.write("s/common", "3\n")
     with pytest.raises(ChangeError, match="common"):
         script()
+
+
+@WITH_COPIES
+def test_a_new_version_does_not_meet_its_old_result_where_that_was_sent_for_a_reader(held):
+    def script(reader, **options):
+        with opened(held, **options) as run:
+            for task in chain(held, "x", second=reader):
+                run.submit(task).result()
+
+    script(":")
+    script("true", clean=False)
+    held.write("x/a/in", "new\n")
+    script("true")
+    assert held.read("x/b/out") == "b:new\n"
+
+
+@pytest.mark.parametrize("holding", ["copied", "linked", "ssh"])
+def test_a_remote_output_that_is_gone_is_made_again_when_a_later_task_needs_it(held):
+    producer, consumer = chain(held, "x", remote_outputs=["mid"])
+    with opened(held) as run:
+        run.submit(producer)
+    shutil.rmtree(held.remote / "kept")
+    with opened(held) as run:
+        run.submit(producer).result()
+        run.submit(consumer).result()
+    assert (held.read("x/b/out"), held.ran()) == ("b:x\n", {"xa": 2, "xb": 1})

@@ -163,13 +163,14 @@ class Upstream:
                 task = self._tasks[producer]
                 lacking = self.gone.get(task, []) if task and producer not in self._causes else []
                 if (
-                    producer in self._to_remake
+                    producer < self._start  # An open run has it already, and repeats it when the consumer is due.
+                    or producer in self._to_remake
                     or not lacking
                     or set(names).isdisjoint(self._specs[producer].flow.remote_outputs)
                 ):
                     continue
                 words = f"its remote output {log.some(lacking, 3)} is gone, and {self._name(consumer)} needs it"
-                if not self._start <= producer < self._end:
+                if producer >= self._end:
                     raise MissingFileError(f"list the task {self._name(producer)} again: {words}")
                 self._to_remake[producer] = words
                 ahead.append(producer)

@@ -17,13 +17,27 @@ class Vicinity(NamedTuple):
     recorded: list[TaskState]  # The others.
 
 
+class _ByPlace:
+    def __init__(self) -> None:
+        self.at: dict[str, list[TaskState]] = defaultdict(list)
+        self._below: dict[str, list[TaskState]] = defaultdict(list)
+
+    def enter(self, place: str, task: TaskState) -> None:
+        self.at[place].append(task)
+        for folder in paths.above(place):
+            self._below[folder].append(task)
+
+    def around(self, place: str) -> list[TaskState]:
+        above = (task for folder in (place, *paths.above(place)) for task in self.at.get(folder, ()))
+        return [*self._below.get(place, ()), *above]
+
+
 class Neighbourhoods:
     """An index of all versions by their folders, which is made when it is first asked."""
 
     def __init__(self, session: Session) -> None:
         self._session, self._entered, self._named = session, 0, 0
-        self._in: dict[str, list[TaskState]] = defaultdict(list)
-        self._below: dict[str, list[TaskState]] = defaultdict(list)
+        self._folders, self._readers = _ByPlace(), _ByPlace()
         self._positions: dict[str, list[int]] = defaultdict(list)  # By name.
         self._sent: dict[tuple[str, str], str] = {}  # The digests of inputs, by tree and path.
 
@@ -43,11 +57,7 @@ class Neighbourhoods:
     def around(self, places: Iterable[str]) -> list[TaskState]:
         """The versions whose folders are these, or lie in or around them."""
         self._catch_up()
-        found: list[TaskState] = []
-        for place in places:
-            found += self._below.get(place, ())
-            found += (task for folder in (place, *paths.above(place)) for task in self._in.get(folder, ()))
-        return found
+        return [task for place in places for task in self._folders.around(place)]
 
     def are_apart(self, tasks: Iterable[TaskState]) -> bool:
         """Whether each has its folder to itself, and reads no other task's inputs or anything on the machine."""
@@ -63,8 +73,9 @@ class Neighbourhoods:
         """For an open run, whose tasks share a tree so as to share a pool. It is as if they were listed together."""
         kept = set(listed)
         for spec in specs:
-            near = (each for each in self.around([spec.folder]) if each.tree == tree)
-            if not all(task in kept or self._session.has_admitted(task) for task in near):
+            # A reader has had files of that folder sent to its tree, which may be an earlier version's results.
+            near = (*self.around([spec.folder]), *self._readers.around(spec.folder))
+            if not all(task in kept or self._session.has_admitted(task) for task in near if task.tree == tree):
                 return False
             for path, digest in _inputs_of(spec) if has_copies else ():
                 if self._sent.get((tree, path), digest) != digest or self._has_written(tree, path):
@@ -72,7 +83,7 @@ class Neighbourhoods:
         return True
 
     def _has_written(self, tree: str, path: str) -> bool:
-        tasks = (task for folder in paths.above(path) for task in self._in.get(folder, ()) if task.tree == tree)
+        tasks = (task for folder in paths.above(path) for task in self._folders.at.get(folder, ()) if task.tree == tree)
         return any(
             paths.covers(task.spec.results, path.removeprefix(paths.join(task.spec.folder, ""))) for task in tasks
         )
@@ -90,9 +101,9 @@ class Neighbourhoods:
     def _catch_up(self) -> None:
         versions = self._session.state.versions
         for task in versions[self._entered :]:
-            self._in[task.spec.folder].append(task)
-            for folder in paths.above(task.spec.folder):
-                self._below[folder].append(task)
+            self._folders.enter(task.spec.folder, task)
+            for place in set(map(paths.fixed_part, task.spec.flow.outer)):
+                self._readers.enter(place, task)
             self._sent.update(((task.tree, path), digest) for path, digest in _inputs_of(task.spec))
         self._entered = len(versions)
 
