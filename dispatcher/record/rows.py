@@ -108,6 +108,7 @@ class TaskState(_Row):
     succeeded_in: tuple[str, int] | None = None  # The run and the tag number, once its result has been taken back.
     brought: tuple[Input, ...] = ()  # From the work dir: what was sent for it besides its own inputs.
     kept: KeptResult | None = None
+    earlier_readers: tuple[str, ...] = ()  # Families that came before it in an open run, and so do not read its result.
 
     def __post_init__(self) -> None:
         """Decoding gives each task a copy of what thousands have in common, which would double their memory."""

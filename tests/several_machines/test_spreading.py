@@ -217,3 +217,16 @@ def test_the_flag_may_be_repeated_and_check_checks_each(lab):
     broken = desk(lab, "broken", source_list=["/absent.sh"])
     checked = lab.cli("check", sites.file(lab, [], [broken, desk(lab, "one")]), status=3).stdout
     assert "absent.sh" in checked.partition("one:")[0] and "absent.sh" not in checked.partition("one:")[2]
+
+
+def test_the_idle_job_of_a_dropped_machine_does_not_linger(lab):
+    one, two = desk(lab, "one", max_jobs=1, linger="1h"), desk(lab, "two", max_jobs=1, linger="1h")
+    tasks = lab.tasks(2, lab.gate())
+    driver = lab.drive(sites.file(lab, tasks, [one, two]))
+    lab.wait_for("t0", "t1")
+    driver.kill()
+    driver.wait()
+    driver = lab.drive(sites.file(lab, tasks, [two]))
+    until(lambda: any(job.is_draining for job in lab.state.live.values()))
+    lab.open()
+    assert driver.wait(60) == 0 and lab.ran() == once(tasks) and leaves_nothing(lab)

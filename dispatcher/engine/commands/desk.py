@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -65,18 +64,17 @@ class Ticket(Future[TaskResult]):
 
 
 class Desk:
-    """Futures are settled in a thread of their own, so that a callback may take its time, wait or submit."""
+    """Each future is settled in a thread of its own, so that a callback may take its time, submit and wait."""
 
     def __init__(self, driver: Driver, admission: Admission, error_for: Callable[[TaskResult], BaseException]) -> None:
         self._driver, self._session, self.admission, self._error_for = driver, driver.session, admission, error_for
         self._thread = threading.get_ident()
         self._lock, self._knock = threading.Lock(), threading.Event()
         self._requests: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._to_settle: queue.SimpleQueue[tuple[Ticket, TaskResult | BaseException] | None] = queue.SimpleQueue()
         self._owed = 0  # The tickets whose callbacks have yet to return.
         self._is_closing = False
         self._refusal: BaseException | None = None  # Once no more is taken in.
-        self._settler = threading.Thread(target=self._settle_all, name="dispatcher-futures", daemon=True)
+        self._settlers: set[threading.Thread] = set()
         self._positions: dict[object, int] = {}  # Of the admitted tasks, by what makes two the same.
         self._waiting: dict[int, list[Ticket]] = {}  # By position.
         self._failed: dict[int, list[Ticket]] = {}
@@ -100,7 +98,7 @@ class Desk:
         self._wake()
 
     def is_its_own_thread(self) -> bool:
-        return threading.current_thread() is self._settler or threading.get_ident() == self._thread
+        return threading.current_thread() in self._settlers or threading.get_ident() == self._thread
 
     def _hand_in(self, work: Callable[[], T]) -> Future[T]:
         with self._lock:
@@ -118,7 +116,6 @@ class Desk:
 
     def serve(self, error_of: Callable[[Conclusion | None], BaseException | None]) -> Conclusion | None:
         """Returns nothing if no task ever came. Whatever ends it, no future is left open."""
-        self._settler.start()
         error: BaseException = DispatcherError("the run is closed")
         try:
             while not self._session.admitted:
@@ -146,23 +143,37 @@ class Desk:
     def enter(self, specs: Sequence[TaskSpec]) -> list[tuple[int, Ticket]]:
         """Admit those that are new, all or none. Returns each one's position and future."""
         session, state = self._session, self._session.state
-        names = [(spec.folder, spec.steps, spec.forward, spec.results, spec.flow.outer) for spec in specs]
+        names = [_what_makes_it_itself(spec, session.request.envs[spec.needs.profile]) for spec in specs]
         is_new = len(specs) > 1 or names[0] not in self._positions
         positions = range(session.admitted, session.admitted + len(specs)) if is_new else [self._positions[names[0]]]
         if is_new:
             self.admission.admit(specs)
             self._positions.update(zip(names, positions, strict=True))
-        elif changed := meanwhile.edits_of(session, self._driver.site.holding, state.listed[positions[0]]):
-            raise ChangeError(
-                f"{describe(specs[0])} has been submitted to this run before, and {log.some(changed, 3)} has changed "
-                "since. Give the new task a folder of its own"
-            )
+        else:
+            self._enter_again(state.listed[positions[0]])
         tasks = [state.listed[position] for position in positions]
         if again := [task.uid for task in tasks if task.cancel is Cancel.THIS_RUN and task.phase is not Phase.LIVE]:
             session.record.add(entries.Renewed(again))
         state.news = state.news or {}
         state.news.update(dict.fromkeys(tasks))
         return [(position, self._ticket_for(position)) for position in positions]
+
+    def _enter_again(self, task: TaskState) -> None:
+        """Its one result must be what it would give now."""
+        session, holding = self._session, self._driver.site.holding
+        near = self.admission.neighbourhoods.of([task.spec]).earlier
+        later = [f"the result of {describe(each.spec)}" for each in near if task.family in each.earlier_readers]
+        if changed := later or meanwhile.edits_of(session, holding, task):
+            raise ChangeError(
+                f"{describe(task.spec)} has been submitted to this run before, and {log.some(changed, 3)} has changed "
+                "since. Give the new task a folder of its own"
+            )
+        if (
+            task.phase is Phase.COLLECTED
+            and not task.is_asked_again
+            and meanwhile.has_lost_a_file(session, holding, task)
+        ):
+            session.record.add(entries.AskedAgain([task.uid]))
 
     def unseen(self, failures: Sequence[TaskResult]) -> list[TaskResult]:
         """Those of which no future has been cancelled, or asked for its outcome."""
@@ -212,7 +223,7 @@ class Desk:
         if not (news := state.news):
             return
         state.news, blocked = {}, stages.blockage(state).blocked
-        for task in (each for each in (*news, *blocked) if each.position in self._waiting):
+        for task in (each for each in (*news, *blocked) if each.position in self._waiting and not each.is_asked_again):
             has_ended = task.phase in (Phase.COLLECTED, Phase.FAILED, Phase.ABANDONED) and not task.logs_are_due
             if has_ended or task in blocked:
                 self._tell_of(task, results.result_of(state, task, self._session.shared_folders, blocked=blocked))
@@ -231,16 +242,29 @@ class Desk:
             return
         if wanted and not task.is_done:
             self._failed.setdefault(task.index, []).extend(tickets)
+        doubt = self._doubt_about(task)
         for ticket in tickets:
-            self._to_settle.put((ticket, result if task.is_done else self._error_for(result)))
+            self._settle(ticket, (doubt or result) if task.is_done else self._error_for(result))
 
-    def _settle_all(self) -> None:
-        while item := self._to_settle.get():
-            item[0].settle(item[1])
+    def _doubt_about(self, task: TaskState) -> ChangeError | None:
+        """One that had the user's own files may have read them as they were changed after `submit`."""
+        holding = self._driver.site.holding
+        changed = meanwhile.edits_of(self._session, holding, task) if task.is_done and holding.has_originals else []
+        if not changed:
+            return None
+        return ChangeError(f"{log.some(changed, 3)} changed after {describe(task.spec)} was submitted")
+
+    def _settle(self, ticket: Ticket, outcome: TaskResult | BaseException) -> None:
+        def settle() -> None:
+            ticket.settle(outcome)
             with self._lock:
                 self._owed -= 1
+                self._settlers.remove(thread)
             if self._is_closing:
                 self._wake()
+
+        self._settlers.add(thread := threading.Thread(target=settle, name="dispatcher-future", daemon=True))
+        thread.start()
 
     def _end_with(self, error: BaseException) -> None:
         with self._lock:
@@ -248,5 +272,8 @@ class Desk:
         for reply, _ in self._requests:
             reply.set_exception(error)
         for ticket in (each for tickets in self._waiting.values() for each in tickets):
-            self._to_settle.put((ticket, error))
-        self._to_settle.put(None)
+            self._settle(ticket, error)
+
+
+def _what_makes_it_itself(spec: TaskSpec, env: str) -> object:
+    return spec.folder, spec.steps, spec.forward, spec.results, spec.flow.outer, spec.flow.remote_inputs, env

@@ -132,7 +132,8 @@ class Spreader:
             session.record.add(entries.Draining(jobs))
         if not site.link.is_up and session.request.options.on_change is OnChange.RERUN:
             log.warn(
-                f"{target.label} does not answer, so what it has not brought home runs again; cancel its jobs there"
+                f"{target.label} does not answer, so what it has not brought home runs again. It is forgotten: "
+                f"cancel its jobs, and remove {target.folder.id} from {target.folder.address}, by hand"
             )
             session.record.add(entries.RunRetired(session.now(), clean=False, site=target.site))
         elif site.link.is_up and not (

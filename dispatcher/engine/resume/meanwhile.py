@@ -8,6 +8,7 @@ from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.resume.decisions import UNCLEAR
 from dispatcher.engine.resume.edits import Edits
 from dispatcher.engine.resume.fed import Producer
+from dispatcher.engine.resume.finished import Results
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.resume.reconcile import ANSWERS, questions
 from dispatcher.engine.resume.scan import Reader
@@ -37,13 +38,22 @@ def question_about(session: Session, holding: Holding) -> str:
 
 
 def edits_of(session: Session, holding: Holding, task: TaskState) -> list[str]:
-    """The declared inputs of one listed task that have changed."""
+    """What one listed task reads, declared or not, that has changed."""
     products = Products(session, holding, [task])
     reader = Reader(session, holding, products, [task.spec], near=[task])
     with disk_errors(session.request.work_dir):
+        changes = Edits(session, holding, products, reader.common()[0]).of(task, as_it_is_now(session, reader, task))
         return (
-            Edits(session, holding, products, reader.common()[0]).of(task, as_it_is_now(session, reader, task)).edited
+            changes.edited
+            or changes.unclear
+            or Undeclared(session, holding, products).changed(task, task.spec, task.index)
         )
+
+
+def has_lost_a_file(session: Session, holding: Holding, task: TaskState) -> bool:
+    """Of a result that is home."""
+    results = Results(session, holding.books.ledger, Products(session, holding, [task]), holding.has_copies)
+    return bool(results.fault_in_own_files(task))
 
 
 def as_it_is_now(session: Session, reader: Reader, task: TaskState) -> TaskSpec:

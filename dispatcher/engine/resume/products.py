@@ -50,7 +50,8 @@ class Products:
             is_replaced = (
                 is_declared(spec, name) and found.role in (Role.RESULT, Role.DECLARED) and not options.allow_overlaps
             )
-            return is_replaced or (found.writer is None and found.role is not Role.COMMON) or self._is_common(found)
+            is_nobodys = found.writer is None and found.role is not Role.COMMON
+            return is_replaced or is_nobodys or self._is_common(found) or _came_after(task, found)
         if task is None or not self._holding.has_originals:
             return False
         if task.phase is Phase.LIVE and not self._holding.has_copies:  # Its audit is yet to come.
@@ -67,10 +68,10 @@ class Products:
         attempts = (each.attempt for each in self._ledger.versions_of(task))
         return any(attempt.may_have_written(mtime) for attempt in attempts if attempt)
 
-    def of_any_task(self, path: str, status: os.stat_result) -> bool:
-        """The same for the common inputs."""
+    def of_any_task(self, path: str, status: os.stat_result, reader: TaskState | None = None) -> bool:
+        """The same for the common inputs, and for those outside a `reader`'s folder."""
         found = self._ledger.classify(path, None)
-        if self.is_a_common_output(path, found):
+        if self.is_a_common_output(path, found) or _came_after(reader, found):
             return True
         if found.writing and found.role is not Role.REWROTE:
             return self.is_ours(found.writer) or (found.kind is Kind.OTHERS and found.writer is None)
@@ -112,6 +113,11 @@ class Products:
     @functools.cached_property
     def _versions_of_ours(self) -> set[TaskState]:
         return {version for task in self._ours if task for version in self._ledger.versions_of(task)}
+
+
+def _came_after(reader: TaskState | None, found: Class) -> bool:
+    """See turns.py."""
+    return reader is not None and found.writer is not None and reader.family in found.writer.earlier_readers
 
 
 def is_only_swept_in(listed: Iterable[str], name: str) -> bool:

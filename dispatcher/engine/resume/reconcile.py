@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.resume import hashes
+from dispatcher.engine.resume import hashes, turns
 from dispatcher.engine.resume.decisions import FINISHED, Circumstances, Decider, Decision, Treatment
 from dispatcher.engine.resume.identity import command_of
 from dispatcher.engine.session import Session
@@ -78,11 +78,11 @@ def reconcile(session: Session, holding: Holding, circumstances: Circumstances) 
 
 class _Reconciler:
     def __init__(self, session: Session, holding: Holding, circumstances: Circumstances) -> None:
-        self.request, self.state = session.request, session.state
+        self.session, self.request, self.state = session, session.request, session.state
         self.scan, self.moving = circumstances.scan, circumstances.moving
         self.specs, self.start = self.scan.specs, session.admitted
         self.admitted = dict.fromkeys(circumstances.vicinity.earlier)
-        self.neighbourhoods = circumstances.neighbourhoods
+        self.neighbourhoods, self.recorded = circumstances.neighbourhoods, circumstances.vicinity.recorded
         self.keys = hashes.keys_of(self.specs, self.scan.common, earlier=(task.key for task in self.admitted))
         self.olds, self.products, self.has_copies = circumstances.olds, circumstances.products, holding.has_copies
         self.forerunners = circumstances.forerunners
@@ -115,11 +115,28 @@ class _Reconciler:
         self._check_inputs(fresh)
         if decider.incomplete:
             log.warn(f"{log.some(decider.incomplete)} was never written; DISPATCHER_RERUN=1 runs finished tasks again")
-        result.entries, result.to_notice = self._entries(fresh), decider.to_notice
+        result.entries, result.to_notice = self._entries(fresh, self._take_turns(decisions)), decider.to_notice
         result.is_earlier_stage = self._is_earlier_stage(result.decisions)
         return result
 
-    def _entries(self, fresh: dict[int, TaskSpec]) -> list[Entry]:
+    def _take_turns(self, decisions: list[Decision]) -> dict[int, tuple[str, ...]]:
+        """Returns the earlier readers of those tasks for which they are not yet recorded."""
+        found = {}
+        is_in_turn = self.request.is_open and not self.request.options.allow_overlaps
+        for index, spec in enumerate(self.specs) if is_in_turn else ():
+            old, decision = self.olds[index], decisions[index]
+            readers = turns.earlier_readers(spec, self.neighbourhoods.readers_of(spec.folder)) if self.start else []
+            if decision.treatment is Treatment.RUN:
+                producers = (each.task for each in self.upstream.producers_of(self.start + index))
+                turns.require_no_race(self.state, spec, readers, producers)
+                before = old or self.forerunners.get(self.start + index)
+                if before and (self.request.machine.context.in_place or not decision.version):
+                    turns.require_no_later_results(self.session, before, self.recorded)
+            if (families := tuple(task.family for task in readers)) != (old.earlier_readers if old else ()):
+                found[index] = families
+        return found
+
+    def _entries(self, fresh: dict[int, TaskSpec], readers: dict[int, tuple[str, ...]]) -> list[Entry]:
         decider = self.decider
         found = [*self.products.entries(), *decider.undeclared.entries()]
         if decider.rivals.given_up:
@@ -132,6 +149,8 @@ class _Reconciler:
         selection = self.request.selection
         if uids != [task.uid for task in self.state.listed[self.start :]] or selection != self.state.selection:
             found.append(entries.Listed(uids, self.start, selection.indices if selection else ()))
+        if readers:
+            found.append(entries.CameLater({uids[index]: families for index, families in readers.items()}))
         if decider.renewed:
             found.append(entries.Renewed(decider.renewed))
         if decider.uncollected:

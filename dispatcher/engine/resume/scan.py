@@ -189,7 +189,8 @@ class Reader:
 
         inputs, lacking = self._inputs(spec.folder, spec.forward, before, is_a_product, is_fed, made)
         inputs = self._with_named(spec, old, inputs, before, is_fed) if spec.forwards_named else inputs
-        outer, absent = self._inputs(".", spec.flow.outer, beyond, self._products.of_any_task, is_fed, made)
+        is_any_tasks = functools.partial(self._products.of_any_task, reader=old)
+        outer, absent = self._inputs(".", spec.flow.outer, beyond, is_any_tasks, is_fed, made)
         found.update((each.path, each) for each in outer if each.digest)
         remote = tuple(self._remote[path] for path in spec.flow.remote_inputs if path in self._remote)
         flow = spec.flow._replace(inputs=tuple(found[path] for path in sorted(found)), remote=remote)

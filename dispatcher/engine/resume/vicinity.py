@@ -59,6 +59,11 @@ class Neighbourhoods:
         self._catch_up()
         return [task for place in places for task in self._folders.around(place)]
 
+    def readers_of(self, folder: str) -> list[TaskState]:
+        """The admitted tasks whose inputs may reach into it."""
+        near = (task for task in self.around([folder]) if task.spec.forward)
+        return list(filter(self._session.has_admitted, dict.fromkeys([*near, *self._readers.around(folder)])))
+
     def are_apart(self, tasks: Iterable[TaskState]) -> bool:
         """Whether each has its folder to itself, and reads no other task's inputs or anything on the machine."""
         for task in tasks:

@@ -187,13 +187,15 @@ def _abandon_the_rest(state: State) -> Action:
 
 def _to_release(state: State, backlog: Queues, policy: Policy, moment: Moment) -> list[JobState]:
     """The jobs that wait for tasks in vain, whose end must tell why a task failed, or whose room others need."""
-    awaiting = [job for job in state.live_at(policy.site) if job.awaits_tasks and job.is_offered]
+    awaiting = [job for job in state.live_at(policy.site) if job.is_open and job.is_offered and not job.is_released]
     if not (awaiting and moment.expects_more):
         return awaiting
     failing = {task.job for task in state.failing}
     room = Room(state, our_jobs(state, policy.site), policy)
     is_crowded = any(not (room.for_kind(kind) or pools.host_for(state, kind, policy)) for kind in backlog)
-    return [job for job in awaiting if job.name in failing or (is_crowded and pools.is_idle(state, job))]
+    return [
+        job for job in awaiting if job.is_draining or job.name in failing or (is_crowded and pools.is_idle(state, job))
+    ]
 
 
 def _jobs_wanted(state: State, kind: Kind, queue: Iterable[Group], policy: Policy) -> float:

@@ -53,6 +53,7 @@ class TasksAdded(Entry):
             task.new_key = "" if key == task.key else key
             if old := state.current_version(task.first_uid):
                 task.cancel, task.forerunner, task.last_index = old.cancel, old.forerunner, old.last_index
+                task.earlier_readers = old.earlier_readers
                 state.drop(old)
             state.add(task)
 
@@ -99,6 +100,16 @@ class Succeeding(Entry):
     def apply(self, state: State) -> None:
         for uid, family in self.families.items():
             state.tasks[uid].forerunner = family
+
+
+class CameLater(Entry):
+    """In an open run: after tasks whose patterns would take in their outputs."""
+
+    readers: dict[str, tuple[str, ...]]  # Those tasks' families, by uid.
+
+    def apply(self, state: State) -> None:
+        for uid, families in self.readers.items():
+            state.tasks[uid].earlier_readers = families
 
 
 class Noticed(Entry):
