@@ -117,3 +117,19 @@ def test_a_callback_may_submit_and_wait(lab):
         first.add_done_callback(lambda _: seen.append(run.submit(lab.task("b")).result().state))
         lab.open()
     assert seen == ["done"]
+
+
+@HOLDINGS
+@pytest.mark.parametrize("change", ["added", "removed"])
+def test_a_task_gets_a_folder_of_inputs_as_it_is_when_the_task_is_submitted(held, change):
+    def script():
+        with opened(held) as run:
+            held.write("data/1", "1")
+            held.write("data/2", "2") if change == "removed" else None
+            run.submit(Task("cat ../data/* >out", "a", ["../data"], ["out"])).result()
+            (held.work / "data/2").unlink() if change == "removed" else held.write("data/2", "2")
+            run.submit(Task("cat ../data/* >out", "b", ["../data"], ["out"])).result()
+
+    with pytest.raises(ChangeError, match=r"data/2 changed during the run, for 1 task \(a\)"):
+        script()
+    assert held.read("b/out") == ("1" if change == "removed" else "12")

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from dispatcher import ChangeError, ConfigError, Task, TasksFailedError
+from dispatcher import ChangeError, ConfigError, DispatcherError, Task, TasksFailedError
 from tests.pipelines.study import HOLDINGS, NO_RETRIES, WITH_COPIES, chain, gathering, ran_since, states, study
 from tests.support.waiting import until
 
@@ -275,3 +275,9 @@ def test_after_lets_patterns_meet_in_one_folder(held):
         held.write("s/in", text)
         held.run(tasks)
         assert held.read("s/out") == text
+
+
+def test_with_copies_a_result_that_the_command_names_must_be_listed_and_not_only_waited_for(lab):
+    first = Task("echo 1 >a", "w", [], ["a"], task_name="first")
+    with pytest.raises(DispatcherError, match="names w/a, which a task before it makes"):
+        lab.run([first, Task("cat a >out || echo none >out", "w", [], ["out"], after=["first"])])

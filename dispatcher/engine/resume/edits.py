@@ -131,7 +131,8 @@ class Edits:
 
     def _may_be_a_byproduct(self, task: TaskState | None, path: str) -> bool:
         """Of a job that is still at work."""
-        return (task is None or not self._holding.books.scopes.is_alone(task)) and self._products.may_be_a_jobs(path)
+        is_anyones = not self._holding.books.scopes.is_alone(task) if task else self._products.times_tell
+        return is_anyones and self._products.may_be_a_jobs(path)
 
     def _is_beside_inputs(self, task: TaskState | None, name: str) -> bool:
         """Programs keep their caches in folders of their own."""

@@ -75,7 +75,12 @@ class Products:
             return True
         if found.writing and found.role is not Role.REWROTE:
             return self.is_ours(found.writer) or (found.kind is Kind.OTHERS and found.writer is None)
-        return self._holding.has_originals and self.is_a_byproduct(path, status)
+        return self.times_tell and self.is_a_byproduct(path, status)
+
+    @property
+    def times_tell(self) -> bool:
+        """Whether a new file outside the tasks' folders may be a job's. An open run's script writes while jobs run."""
+        return self._holding.has_originals and not self._request.is_open
 
     def is_a_common_output(self, path: str, found: Class) -> bool:
         """As the submission's own jobs have left it."""

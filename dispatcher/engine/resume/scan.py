@@ -79,15 +79,29 @@ def scan(
         links.require_targets(folders)
         for index, spec in enumerate(specs):
             position, old = session.admitted + index, olds[index] or forerunners.get(index)
-            now, lacking = reader.of_task(spec, old, upstream.producers_of(position), upstream.made_for(position))
+            producers = upstream.producers_of(position)
+            now, lacking = reader.of_task(spec, old, producers, upstream.made_for(position))
             feeds = upstream.recorded_feeds(position) if old else ()
             result.specs.append(now.with_feeds(feeds) if feeds or now.flow.feeds else now)
+            lacking = lacking or (_unlisted_input(spec, producers) if holding.has_copies else None)
             if lacking:
                 result.missing[index] = f"task {index} ({spec.name or spec.folder}): {lacking}"
             if not now.inputs and shared_disk.is_file(f"{request.work_dir}/{spec.folder}"):
                 raise ConfigError(f"task {index}: task_work_path {spec.folder} is a file, not a folder")
         result.aliases, result.linked = links.aliases(folders), links.linked(folders)
     return result
+
+
+def _unlisted_input(spec: TaskSpec, producers: Sequence[Producer]) -> str | None:
+    """Its job would find it only if the other task happened to run in the same tree."""
+    if not producers or spec.forwards_named:
+        return None
+    named = {posixpath.normpath(paths.join(spec.folder, word)) for word in mentions_in(spec.steps).read}
+    for producer in (each for each in producers if not each.names):
+        made = (paths.join(producer.spec.folder, name) for name in producer.spec.outputs)
+        if path := next((each for each in made if each in named), None):
+            return f"its command names {path}, which a task before it makes. List that in its forward_files"
+    return None
 
 
 class Reader:

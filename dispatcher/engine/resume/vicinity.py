@@ -40,6 +40,7 @@ class Neighbourhoods:
         self._folders, self._readers = _ByPlace(), _ByPlace()
         self._positions: dict[str, list[int]] = defaultdict(list)  # By name.
         self._sent: dict[tuple[str, str], str] = {}  # The digests of inputs, by tree and path.
+        self._sent_below: dict[tuple[str, str], list[str]] = defaultdict(list)  # Their paths, by tree and folder.
 
     def of(self, specs: Sequence[TaskSpec]) -> Vicinity:
         session, state = self._session, self._session.state
@@ -82,10 +83,19 @@ class Neighbourhoods:
             near = (*self.around([spec.folder]), *self._readers.around(spec.folder))
             if not all(task in kept or self._session.has_admitted(task) for task in near if task.tree == tree):
                 return False
-            for path, digest in _inputs_of(spec) if has_copies else ():
-                if self._sent.get((tree, path), digest) != digest or self._has_written(tree, path):
-                    return False
+            if has_copies and not self._has_just_its_inputs(tree, spec):
+                return False
         return True
+
+    def _has_just_its_inputs(self, tree: str, spec: TaskSpec) -> bool:
+        """Once they have been sent: with no other content, and no file beside them that is gone from the work dir."""
+        inputs = dict(_inputs_of(spec))
+        there = (path for each in spec.reads for path in self._sent_below.get((tree, paths.fixed_part(each)), ()))
+        return not (
+            any(self._sent.get((tree, path), digest) != digest for path, digest in inputs.items())
+            or any(self._has_written(tree, path) for path in inputs)
+            or any(path not in inputs and paths.covers(spec.reads, path) for path in there)
+        )
 
     def _has_written(self, tree: str, path: str) -> bool:
         tasks = (task for folder in paths.above(path) for task in self._folders.at.get(folder, ()) if task.tree == tree)
@@ -109,7 +119,10 @@ class Neighbourhoods:
             self._folders.enter(task.spec.folder, task)
             for place in set(map(paths.fixed_part, task.spec.flow.outer)):
                 self._readers.enter(place, task)
-            self._sent.update(((task.tree, path), digest) for path, digest in _inputs_of(task.spec))
+            for path, digest in _inputs_of(task.spec):
+                for folder in paths.above(path) if (task.tree, path) not in self._sent else ():
+                    self._sent_below[task.tree, folder].append(path)
+                self._sent[task.tree, path] = digest
         self._entered = len(versions)
 
 
