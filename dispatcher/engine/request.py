@@ -282,7 +282,7 @@ class Request:
             specs=[task.spec for task in record.state.listed],
             forward_common=settings.forward_common,
             backward_common=settings.backward_common,
-            success_file=settings.success_file,
+            success_file=None if settings.is_open else settings.success_file,  # Only its script knows the end.
             options=replace(options, allow_absent=settings.allow_absent, allow_overlaps=settings.allow_overlaps),
             name=record.state.name,
             is_pipeline=settings.is_pipeline,

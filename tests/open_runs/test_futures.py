@@ -236,3 +236,23 @@ def test_a_remote_output_that_is_gone_is_made_again_when_a_later_task_needs_it(h
         run.submit(producer).result()
         run.submit(consumer).result()
     assert (held.read("x/b/out"), held.ran()) == ("b:x\n", {"xa": 2, "xb": 1})
+
+
+def test_a_task_that_may_do_without_a_producer_comes_after_that_one_has_failed(lab):
+    with opened(lab, NO_RETRIES) as run:
+        for name, command in (("p1", "echo 1 >out"), ("p2", "exit 1")):
+            run.submit(Task(command, name, [], ["out"])).exception()
+        run.submit(Task("cat ../p*/out >all", "g", ["../p*/out"], ["all"], allow_missing=True)).result()
+    assert lab.read("g/all") == "1\n"
+
+
+def test_only_the_script_can_say_that_all_has_succeeded(lab):
+    submission = lab.submission([], success_file="OK")
+    with pytest.raises(ZeroDivisionError), submission.open(check_interval=0.5) as run:
+        run.submit(lab.task("a"))
+        raise ZeroDivisionError
+    lab.cli("resume", "work")
+    assert (lab.read("a/out"), (lab.work / "OK").exists()) == ("a", False)
+    with submission.open(check_interval=0.5) as run:
+        run.submit(lab.task("a"))
+    assert (lab.work / "OK").exists()

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from dispatcher import ConfigError, Machine, Resources, Submission, Task
+from dispatcher import ConfigError, Machine, Resources, Submission, Task, TasksFailedError
 from tests.pipelines.study import chain, gathering, ran_since
 from tests.several_machines import sites
 from tests.several_machines.sites import HELD, desk, leaves_nothing, on_both, once, remote, where
@@ -230,3 +230,20 @@ def test_the_idle_job_of_a_dropped_machine_does_not_linger(lab):
     until(lambda: any(job.is_draining for job in lab.state.live.values()))
     lab.open()
     assert driver.wait(60) == 0 and lab.ran() == once(tasks) and leaves_nothing(lab)
+
+
+def test_a_remote_output_on_a_machine_that_is_given_up_is_made_again(lab, relay):
+    producer, consumer = chain(lab, "x", remote_outputs=["mid"])
+    sites.run(lab, [producer], [remote(lab, "far", "Shell", relay.port)])
+    cut(relay)
+    sites.run(lab, [producer, consumer], [desk(lab)], on_change="rerun")
+    assert (lab.read("x/b/out"), lab.ran()) == ("b:x\n", {"xa": 2, "xb": 1})
+
+
+def test_a_task_with_finished_steps_leaves_a_machine_that_it_no_longer_fits(lab):
+    tasks = [Task(["echo 1 >mid", f"test -e {lab.shared}/ok", "echo $SITE $(cat mid) >out"], "a", [], ["out"], cpus=2)]
+    with pytest.raises(TasksFailedError):
+        sites.run(lab, tasks, [desk(lab, "one", cpu_per_node=2), desk(lab, "two", cpu_per_node=1)])
+    (lab.shared / "ok").touch()
+    sites.run(lab, tasks, [desk(lab, "one", cpu_per_node=1), desk(lab, "two", cpu_per_node=2)])
+    assert lab.read("a/out") == "two 1\n"

@@ -100,7 +100,10 @@ def say_what_follows(driver: Driver, decided: Reconciliation, is_first: bool) ->
         queued = [job for job in site.target.live if job in ours and job.stage is Stage.QUEUED]
         _say_what_becomes_of_queued_jobs(queued, site.policy)
         if site.target.is_dropped and site.target.folder:
-            log.info(f"{site.target.label} is no longer asked for: it finishes what it is running, and gets no more")
+            advice = "" if site.link.is_up else ". If it is gone for good, give --on-change rerun"
+            log.info(
+                f"{site.target.label} is no longer asked for: it finishes what it is running, and gets no more{advice}"
+            )
     if jobs := [job.id or job.name for job in state.live.values() if job not in ours]:
         log.info(f"left alone, as their tasks are no longer listed: {log.count(len(jobs), 'job')} ({log.some(jobs)})")
     if away := [task.spec.name or task.spec.folder for task in state.finished if not task.is_listed]:

@@ -119,9 +119,10 @@ class Desk:
         error: BaseException = DispatcherError("the run is closed")
         try:
             while not self._session.admitted:
-                if self._session.listen() or not self._take_in_more():
-                    return None
+                is_open = not self._session.listen() and self._take_in_more()
                 if not self._session.admitted:
+                    if not is_open:
+                        return None
                     self._knock.wait(TICK)
             conclusion = run.carry_out(self._driver)
             self._tell_of_news()

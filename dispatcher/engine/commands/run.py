@@ -59,9 +59,8 @@ def carry_out(driver: Driver) -> Conclusion | None:
         return finish.finish_earlier_stage(driver)
     _open_folders(driver)
     while True:
-        if state.counts[Phase.COLLECTED] < len(state.listed) or (
-            state.common_due and driver.session.request.backward_common
-        ):
+        request, has_work = driver.session.request, state.counts[Phase.COLLECTED] < len(state.listed)
+        if has_work or request.is_open or (state.common_due and request.backward_common):
             finish.set_success_file(driver, present=False)
         ending = driver.run()
         jobs_are_alive = bool(our_jobs(state))

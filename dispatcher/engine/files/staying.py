@@ -13,6 +13,7 @@ from pathlib import Path
 from dispatcher.contexts.transfer import Inbox
 from dispatcher.engine.files.superseded import Superseded
 from dispatcher.engine.ledger.ledger import Ledger
+from dispatcher.engine.request import OnChange
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target, run_prefixes
 from dispatcher.errors import ConfigError
@@ -97,7 +98,10 @@ def bring_home(session: Session, target: Target, task: TaskState, patterns: tupl
 
 
 def gone(any_target: Target, all_tasks: Iterable[TaskState]) -> dict[TaskState, list[str]]:
-    """Those of the tasks' remote outputs that are not there any more. A site that is away is taken to have its own."""
+    """Those of the tasks' remote outputs that are not there any more.
+
+    A site that is away is taken to have its own, unless its user has given it up.
+    """
     by_target: dict[Target, dict[TaskState, KeptResult]] = defaultdict(dict)
     for task in all_tasks:
         if task.kept:
@@ -106,9 +110,9 @@ def gone(any_target: Target, all_tasks: Iterable[TaskState]) -> dict[TaskState, 
     for target, results in by_target.items():
         lists = [[name for name, _, _ in result.files] for result in results.values()]
         if kept := target.context.kept:
-            lists = (
-                target.if_it_answers(functools.partial(kept.gone, target.run_named(""), list(results.values()))) or []
-            )
+            answer = target.if_it_answers(functools.partial(kept.gone, target.run_named(""), list(results.values())))
+            is_given_up = target.is_dropped and any_target.request.options.on_change is OnChange.RERUN
+            lists = lists if answer is None and is_given_up else answer or []
         found.update((task, names) for task, names in zip(results, lists, strict=False) if names)
     return found
 

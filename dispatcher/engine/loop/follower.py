@@ -15,12 +15,12 @@ class Follower:
     def __init__(self, session: Session, way: WayMaker, backlog: Backlog) -> None:
         self._session, self._way, self._backlog = session, way, backlog
         self._seen: int | None = None  # Of the state's moves.
-        self._dropped = -1
+        self._dropped = self._admitted = -1
 
     def follow(self, may_replace: bool) -> bool:
         """Returns whether all is in step. Versions may be replaced only while no transfer has them in hand."""
         session, state = self._session, self._session.state
-        if self._seen == len(state.moves):
+        if (self._seen, self._admitted) == (len(state.moves), session.admitted):
             return True
         moved = dict.fromkeys(state.listed if self._seen is None else state.moves[self._seen :])
         dropped = len(state.versions) - len(state.tasks)
@@ -30,7 +30,7 @@ class Follower:
         blockage, changed = stages.blockage(state), pipeline.for_changed_results(state)
         outdated, missing = pipeline.outdated(state, moved, blockage), pipeline.making_do(state, blockage)
         if not (changed or outdated or missing):
-            self._seen = len(state.moves)
+            self._seen, self._admitted = len(state.moves), session.admitted
             return True
         if may_replace:
             if changed:

@@ -192,7 +192,9 @@ class Spreader:
     def _possible_for(self, task: TaskState) -> list[Site]:
         state, spec = self._session.state, task.spec
         if spreading.must_stay(state, task, self._session.request.retries_in_its_folder(spec)):
-            return [site for site in self._sites if site.target.site == state.site_of(task)]
+            there = [site for site in self._sites if site.target.site == state.site_of(task)]
+            if all(site.target.is_dropped or site in self._fitting(spec.needs) for site in there):
+                return there
         found = [
             site for site in self._fitting(spec.needs) if site.target.remote_inputs.issuperset(spec.flow.remote_inputs)
         ]
