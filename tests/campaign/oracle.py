@@ -52,7 +52,8 @@ def _acceptable(history, session, task):
         for old in dict.fromkeys(earlier):
             for each in (answered, session):
                 found += [(old, stamp.inputs) for stamp in history.stamps(each, old)]
-            if history.in_place:  # There, the question is also asked about an input that changed under its task.
+            # The question is also asked about an input that changed under its task, or under the driver.
+            if history.in_place or "changed during the run" in history.sessions[index - 1].output:
                 found += [(old, inputs) for inputs in _inputs_read(history, old, answered.ended)]
     return found
 
