@@ -140,3 +140,19 @@ def test_a_file_that_only_a_kept_task_writes_is_not_missed_when_another_runs_aga
         lab.write("b/in", text)
         lab.run(tasks, {"max_jobs": 1}, submission=COMMON)
     assert (lab.read("res").split(), lab.ran()) == (["a"], {"a": 1, "b": 2})
+
+
+def test_in_place_a_task_keeps_its_part_although_a_later_version_of_another_ran_beside_it(lazy):
+    def run(text, **options):
+        lazy.write("a/in", text)
+        lazy.run(tasks, {"max_jobs": 2}, submission=COMMON, **options)
+
+    tasks = [lazy.task("a", command=PART), lazy.task("b", lazy.gate(), PART)]
+    leave_home(lazy, tasks, "a", submission=COMMON)
+    lazy.wait_for("b")
+    run("second", exit_on_submit=True)
+    lazy.open()
+    run("second")
+    (lazy.work / "res/b").unlink()
+    run("second")
+    assert parts(lazy) == {"a": "second", "b": "b"}

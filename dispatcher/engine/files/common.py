@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
@@ -229,12 +230,12 @@ class CommonOutputs:
         moved = self._clear_away(fetch, review) if is_whole else []
         own: dict[str, list[str]] = {}
         shared: list[tuple[list[str], list[str]]] = []
-        for tree, of_tree in tasks.items():
-            taken = set(fetch.taken[tree])
-            ours = {task.uid: task.part for task in of_tree if task.part and self._has_all_come(task)}
-            reported = {path for task in (*of_tree, *state.old_parts) if task.part for path in task.part.wrote}
+        for found, of_folder in self._by_folder(tasks, fetch):
+            taken, known = set(found), of_folder if self._holding.has_copies else state.tasks.values()
+            ours = {task.uid: task.part for task in of_folder if task.part and self._has_all_come(task)}
+            reported = {path for task in (*known, *state.old_parts) if task.part for path in task.part.wrote}
             own.update((uid, [path for path in part.wrote if path in taken]) for uid, part in ours.items())
-            files = [path for path in fetch.taken[tree] if not path.endswith("/")]
+            files = [path for path in found if not path.endswith("/")]
             unknown = {uid for uid, part in ours.items() if part.expected is None}
             shared.append((sorted(unknown), files))
             shared.append((sorted(ours.keys() - unknown), [path for path in files if path not in reported]))
@@ -250,6 +251,13 @@ class CommonOutputs:
             moved=moved,
             site=self._target.site,
         )
+
+    def _by_folder(self, tasks: dict[str, list[TaskState]], fetch: _Fetch) -> list[tuple[list[str], list[TaskState]]]:
+        """The files of each, with its tasks. In place there is one, whatever their trees and runs."""
+        if self._holding.has_copies:
+            return [(fetch.taken[tree], of_tree) for tree, of_tree in tasks.items()]
+        earlier = (task for task in self._session.state.listed if task.is_done and task.part and task.part.due)
+        return [(list(fetch.files), list(dict.fromkeys(itertools.chain(*tasks.values(), earlier))))]
 
     def _has_all_come(self, task: TaskState) -> bool:
         assert task.part

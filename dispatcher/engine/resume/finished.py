@@ -43,9 +43,12 @@ class Results:
         )
 
     def fault_in_part(self, task: TaskState) -> str:
-        """Of the common outputs, once that has come home."""
-        if task.part is None or task.part.due:
+        """Of the common outputs, once that has come home, or in place once no fetch will look for it."""
+        if task.part is None or (task.part.due and (self._has_copies or self._state.ran_in_this_run(task))):
             return ""
+        if task.part.due:
+            gone = (path for path in task.part.expected or () if not status_of(f"{self._root}/{path}"))
+            return next((f"{path} is gone" for path in gone), "")
         shared = task.part.maybe
         if shared not in self._shared_faults:  # Thousands of tasks may have one and the same.
             self._shared_faults[shared] = self._fault_in_common(
