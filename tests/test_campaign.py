@@ -184,7 +184,9 @@ def test_each_result_is_what_its_command_gives_by_hand(seeds):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("rule", RULES | RULES_OF_GRAPHS)
 def test_the_oracle_by_hand_misses_a_rule_that_is_switched_off(rule):
-    done = by_hand("--without", rule, "--first", *["--graphs"] * (rule in RULES_OF_GRAPHS))
+    # That one shows only in a pool, when one of two producers is held half way.
+    where = ["--steps", "0", "--seeds", "220-1999"] if rule == "a_consumer_waits_for_all_its_producers" else []
+    done = by_hand("--without", rule, "--first", *["--graphs"] * (rule in RULES_OF_GRAPHS), *where)
     assert re.search(r"^  (results|losses|repeats|questions|finish): seeds", done.stdout, re.M), (
         done.stdout + done.stderr
     )

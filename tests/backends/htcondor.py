@@ -13,6 +13,7 @@ def on_htcondor(context_type):
         folder = services.programs_of(services.SITES / "htcondor")
         request.getfixturevalue("monkeypatch").setenv("PATH", f"{folder}:{os.environ['PATH']}")
         lab.machine = {"batch_type": "HTCondor", "context_type": context_type, "remote_root": str(lab.remote)}
+        lab.machine["private_folders"] = False
         lab.resources = {}
         umask = os.umask(0)  # The jobs must be able to write where the driver does.
         yield

@@ -21,10 +21,12 @@ value="$word $1 $3 $T ${{U:-}} $2"
 tell starts
 """
 # In a graph. No two runs of a task have the same nonce, and a consumer notes those that it found, twice.
-_FED = """value="$value $(cat /dev/null {results} | cksum)" found=$(cat /dev/null {nonces})
+# Like most programs, it does not see that a producer is only half way: its result is there, and its nonce is not.
+_FED = """results=$(cat /dev/null {results})
+value="$value $(echo "$results" | cksum)" found=$(cat /dev/null {nonces} || :)
 """
 _FEEDING = """echo "$name $$ $(date +%s%N)" >$name.nonce
-{{ cat $name.nonce; [ -z "$found" ] || echo "$found"; cat /dev/null {nonces}; }} >$name.seen
+{{ cat $name.nonce; [ -z "$found" ] || echo "$found"; cat /dev/null {nonces} || :; }} >$name.seen
 """
 BODIES = {
     "appends": 'echo "1 $value" >>$name.out; half_way; echo "2 $value" >>$name.out',
