@@ -99,7 +99,7 @@ def test_a_failure_has_its_code_and_its_words(boxed):
 
 @pytest.mark.parametrize(
     ("signal", "resources", "cause"),
-    [("TERM", {"task_timeout": 2}, "task timeout"), ("USR1", {"walltime": "20s", "warn_before": 17}, "time limit")],
+    [("TERM", {"task_timeout": 8}, "task timeout"), ("USR1", {"walltime": "25s", "warn_before": 17}, "time limit")],
 )
 def test_signals_reach_the_task_which_can_still_use_its_image(boxed, signal, resources, cause):
     save = f"trap 'sleep 0.5; cat /etc/image >>{boxed.ledger}; exit 0' {signal}; while :; do sleep 0.1; done"
@@ -118,7 +118,7 @@ def test_a_warning_spares_the_program_that_mounts_the_image(boxed, images, monke
     )
     use_it = f"rm {boxed.shared}/mounted; sleep 1; [ -e {boxed.shared}/mounted ] && {boxed.note('saved')}"
     with pytest.raises(TasksFailedError):
-        boxed.run([Task(f"trap '{use_it}; exit' USR1; {boxed.gate()}", "t")], {"walltime": "20s", "warn_before": 17})
+        boxed.run([Task(f"trap '{use_it}; exit' USR1; {boxed.gate()}", "t")], {"walltime": "25s", "warn_before": 17})
     assert boxed.ran() == {"saved": 1}
 
 

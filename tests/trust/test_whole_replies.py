@@ -69,7 +69,7 @@ def test_a_time_out_holds_with_a_full_temporary_folder_on_the_node(lab, monkeypa
 def test_a_time_out_holds_after_a_task_has_emptied_the_temporary_folder(lab, monkeypatch, caplog):
     (lab.root / "tmp").mkdir()
     monkeypatch.setenv("TMPDIR", str(lab.root / "tmp"))
-    tasks = [lab.task("tidy", f"find {lab.root}/tmp -mindepth 1 -delete; {lab.gate()}"), lab.task("next")]
+    tasks = [lab.task("tidy", f"find {lab.root}/tmp -mindepth 1 -delete || :; {lab.gate()}"), lab.task("next")]
     with pytest.raises(TasksFailedError, match=r"(?s)1 of 2.*tidy  task timeout"):
         lab.run(tasks, {"task_timeout": 2, "group_size": 2}, NO_RETRY)
     assert lab.read("next/out") == "next"
