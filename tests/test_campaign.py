@@ -180,6 +180,11 @@ def test_each_result_is_what_its_command_gives_by_hand(seeds):
 
 
 @on_linux
+def test_a_new_command_starts_afresh_of_its_scratch_files_while_the_old_one_is_still_recorded():
+    assert by_hand("--seeds", "206", "--graphs").stdout == "0 of 1 sequences had a violation\n"
+
+
+@on_linux
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("rule", RULES | RULES_OF_GRAPHS)

@@ -71,8 +71,11 @@ class Scopes:
 
     @until_next_admission
     def _at_work(self) -> list[TaskState]:
-        ours = self._session.state.tasks.values()
-        return [*(task for task in ours if task.is_listed or (task.job and not task.completed)), *self._strangers]
+        """Except in place, a task in a tree that no listed one is in has other folders than theirs."""
+        state, in_place = self._session.state, self._session.request.machine.context.in_place
+        trees = {task.tree for task in state.listed}
+        near = (task for task in state.tasks.values() if in_place or task.tree in trees)
+        return [*(task for task in near if task.is_listed or (task.job and not task.completed)), *self._strangers]
 
     @until_next_admission
     def _crowded(self) -> set[str]:
