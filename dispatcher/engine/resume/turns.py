@@ -9,12 +9,12 @@ from dispatcher.engine.rules import graph
 from dispatcher.engine.session import Session
 from dispatcher.errors import ConfigError
 from dispatcher.helpers import log, shared_disk
-from dispatcher.model import Flow, TaskSpec
+from dispatcher.model import TaskSpec
 from dispatcher.record.rows import TaskState
 from dispatcher.record.state import State
 from dispatcher.record.values import Phase
 
-_UNDER_WAY = (Phase.PENDING, Phase.LIVE)
+_YET_TO_END = (Phase.PENDING, Phase.LIVE)
 
 
 def earlier_readers(spec: TaskSpec, candidates: Sequence[TaskState]) -> list[TaskState]:
@@ -22,8 +22,7 @@ def earlier_readers(spec: TaskSpec, candidates: Sequence[TaskState]) -> list[Tas
     if not candidates:
         return []
     readers = [task.spec._replace(flow=task.spec.flow._replace(after=())) for task in candidates]
-    writer = spec._replace(forward=(), flow=Flow(remote_outputs=spec.flow.remote_outputs))
-    ties = graph.of([*readers, writer], in_turn=range(len(readers))).ties
+    ties = graph.of([*readers, graph.as_a_producer(spec)], in_turn=range(len(readers))).ties
     return [candidates[place] for place, each in ties.items() if each[-1].producer == len(readers)]
 
 
@@ -31,7 +30,7 @@ def require_no_race(
     state: State, spec: TaskSpec, readers: Iterable[TaskState], producers: Iterable[TaskState | None]
 ) -> None:
     """For a task that is to run."""
-    racing = {task for task in readers if task.phase in _UNDER_WAY}
+    racing = {task for task in readers if task.phase in _YET_TO_END}
     ahead = [task for task in producers if task]
     seen = set(ahead)
     while racing and ahead:

@@ -14,7 +14,7 @@ from dispatcher.engine.session import Session
 from dispatcher.engine.target import Target
 from dispatcher.errors import MissingFileError
 from dispatcher.helpers import log, paths, shared_disk
-from dispatcher.model import Feed, Flow, TaskSpec
+from dispatcher.model import Feed, TaskSpec
 from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Phase
 
@@ -39,10 +39,10 @@ class Upstream:
         if earlier or self._shift:
             places = {task.index: place for place, task in enumerate(earlier)}
             specs = [spec.renumbered(lambda position: places.get(position, position - self._shift)) for spec in specs]
-        self._specs = [*map(_as_a_producer, earlier), *specs]
+        self._specs = [*(graph.as_a_producer(task.spec) for task in earlier), *specs]
         for task in self._unlisted_producers(olds) if self._state.consumers else ():
             self._tasks.append(task)
-            self._specs.append(_as_a_producer(task))
+            self._specs.append(graph.as_a_producer(task.spec))
         self._graph = graph.Graph({}, {}, range(self._end))
         if session.request.is_pipeline or len(self._specs) > self._end:
             too_late = range(self._end) if session.request.is_open else range(0)
@@ -181,7 +181,3 @@ class Upstream:
 
     def _name(self, position: int) -> str:
         return self._specs[position].name or self._specs[position].folder
-
-
-def _as_a_producer(task: TaskState) -> TaskSpec:
-    return task.spec._replace(forward=(), flow=Flow(remote_outputs=task.spec.flow.remote_outputs))

@@ -16,7 +16,7 @@ from dispatcher.engine.rules.overlap import Writers
 from dispatcher.errors import ConfigError
 from dispatcher.helpers import paths
 from dispatcher.helpers.lookup import Listing
-from dispatcher.model import NO_FLOW, TaskSpec
+from dispatcher.model import NO_FLOW, Flow, TaskSpec
 
 MOST_NAMED = 10
 
@@ -56,6 +56,11 @@ def of(specs: Sequence[TaskSpec], infers: bool = True, in_turn: Container[int] =
         if merged := _merged([*found.values(), *named]):
             ties[index], made[index] = merged, tuple(found)
     return Graph(ties, made, _in_order(specs, ties) if ties else range(len(specs)))
+
+
+def as_a_producer(spec: TaskSpec) -> TaskSpec:
+    """Without what it reads or waits for."""
+    return spec._replace(forward=(), flow=Flow(remote_outputs=spec.flow.remote_outputs))
 
 
 class _Finder:
