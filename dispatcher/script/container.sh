@@ -29,17 +29,24 @@ _dp_open_container() {
     fi
 }
 
-# Before 1.4.5, Apptainer without privileges keeps the programs that mount the image in the task's group. A task that is
-# told to save its work still needs them.
+# Apptainer's own processes are in the task's group. Those that mount the image (before 1.4.5, without privileges) are
+# needed by a task that is told to save its work. Its relays would pass the signal on, and many programs take a second
+# one as the order to quit without saving.
 _dp_signal_group() {
-    local file line name members=()
+    local file line name pid members=() relays=()
     [[ $1 != KILL && -r /proc/$$/stat ]] || { kill "-$1" -- "-$2" 2>/dev/null; return; }
     for file in /proc/[0-9]*/stat; do
         read -r line 2>/dev/null <"$file" || continue
         name=${line#*(} name=${name%)*} line=${line##*) } line=${line#* * }
         [[ ${line%% *} == "$2" ]] || continue
-        case $name in squashfuse* | fuse2fs | fuse-overlayfs | gocryptfs) ;; *) members+=("${file//[!0-9]/}") ;; esac
+        pid=${file//[!0-9]/}
+        case $pid:$name in
+            *:squashfuse* | *:fuse2fs | *:fuse-overlayfs | *:gocryptfs) ;;
+            "$2":starter | "$2":starter-suid | *:appinit | *:sinit) relays+=("$pid") ;;
+            *) members+=("$pid") ;;
+        esac
     done
+    ((${#members[@]})) || members=("${relays[@]}")  # Nothing has started inside yet.
     kill "-$1" "${members[@]}" 2>/dev/null
 }
 

@@ -122,6 +122,17 @@ def test_a_warning_spares_the_program_that_mounts_the_image(boxed, images, monke
     assert boxed.ran() == {"saved": 1}
 
 
+@pytest.mark.parametrize("options", ["--contain", "--contain --pid"])
+def test_a_warning_arrives_once_although_apptainer_passes_signals_on(boxed, options):
+    """Two that come together would count as one, so the task holds up its parent until it has had the first."""
+    boxed.resources["container"]["options"] = f"{options} --bind {boxed.shared}"
+    heed = f"trap '{boxed.note('warned')}; kill -CONT $PPID; end=$((SECONDS + 3))' USR1; kill -STOP $PPID"
+    task = Task(f"{heed}; until ((end && SECONDS >= end)); do sleep 0.1 || :; done", "t")
+    with pytest.raises(TasksFailedError):
+        boxed.run([task], {"walltime": "60s", "warn_before": 52})
+    assert boxed.ran() == {"warned": 1}
+
+
 def test_a_uri_is_pulled_once_for_all_jobs(boxed, images, monkeypatch):
     calls = spy_on_apptainer(boxed, images, monkeypatch, pull="sleep 1")
     boxed.run([Task("cat /etc/image >out", f"t{i}", [], ["out"]) for i in range(4)], {"container": "docker://a/b:1"})
