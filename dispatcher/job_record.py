@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from dispatcher.config.file_lists import as_list
 from dispatcher.config.loadable import File
 from dispatcher.engine.commands import admission, control, logs, run, signals, steer
 from dispatcher.engine.files import superseded
@@ -25,7 +26,6 @@ from dispatcher.record.record import NoRecordError, Record, paths_in
 from dispatcher.record.state import State
 from dispatcher.record.values import Ending, Phase
 from dispatcher.result import TaskResult
-from dispatcher.task import as_list
 from dispatcher.views import notebook, notify, progress, usage, wording
 
 

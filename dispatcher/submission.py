@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import itertools
 import os
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from dispatcher.config import reading, schema
 from dispatcher.config.checking import Checker
 from dispatcher.config.defaults import OURS
+from dispatcher.config.file_lists import as_list, patterns_of
 from dispatcher.config.loadable import File
 from dispatcher.engine import selecting
 from dispatcher.engine.commands import run, signals
@@ -24,37 +24,22 @@ from dispatcher.errors import ConfigError
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.bulk import in_bulk
 from dispatcher.helpers.digests import fingerprint
-from dispatcher.job import Job
+from dispatcher.job import Job, jobs_of
 from dispatcher.loading import machine_list
 from dispatcher.machines.base import Machine
-from dispatcher.model import JobStatus, Presence
+from dispatcher.model import JobStatus
 from dispatcher.open_run import OpenRun
 from dispatcher.record import outline, results, stages
-from dispatcher.record.results import Status
-from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.state import State
 from dispatcher.resources import Resources
 from dispatcher.result import TaskResult
-from dispatcher.task import Task, as_list, patterns_of
+from dispatcher.task import Task
 from dispatcher.views import notebook, notify, progress, wording
 
 if TYPE_CHECKING:
     from dispatcher.engine.commands.preview import Plan
 
 OPEN_RUN = "open"  # A script that starts again must find its record before it has submitted any task.
-_JOB_STATUS = {
-    Status.PENDING: JobStatus.unsubmitted,
-    Status.BLOCKED: JobStatus.unsubmitted,
-    Status.WAITING: JobStatus.waiting,
-    Status.RUNNING: JobStatus.running,
-    Status.COLLECTING: JobStatus.finished,
-    Status.DONE: JobStatus.finished,
-    Status.FAILED: JobStatus.failed,
-    Status.CANCELLED: JobStatus.terminated,
-    Status.ABANDONED: JobStatus.terminated,
-}
-# A job has the first of these states that one of its tasks has.
-_PRECEDENCE = [JobStatus[name] for name in ("running", "waiting", "failed", "terminated", "unsubmitted", "finished")]
 
 
 class Submission:
@@ -143,16 +128,16 @@ class Submission:
 
         Raises `TasksFailedError` at the end if tasks failed. See docs/python.md for the arguments.
         """
-        options = Options.checked(
+        options = self._options(
             dry_run=dry_run,
             exit_on_submit=exit_on_submit,
             clean=clean,
             check_interval=check_interval,
-            continue_on_failure=self.continue_on_failure if continue_on_failure is None else continue_on_failure,
+            continue_on_failure=continue_on_failure,
             rerun=rerun,
             on_change=on_change,
             on_task_done=on_task_done,
-            stale_outputs=stale_outputs or self.stale_outputs or self._defaults.stale_outputs,
+            stale_outputs=stale_outputs,
             only=only,
             skip_failed=skip_failed,
         )
@@ -199,14 +184,14 @@ class Submission:
         skip_failed: bool = False,
     ) -> OpenRun:
         """Begin a run to which tasks are submitted one by one, after those that it has. Use it in a `with`."""
-        options = Options.checked(
+        options = self._options(
             clean=clean,
             check_interval=check_interval,
-            continue_on_failure=self.continue_on_failure if continue_on_failure is None else continue_on_failure,
+            continue_on_failure=continue_on_failure,
             rerun=rerun,
             on_change=on_change,
             on_task_done=on_task_done,
-            stale_outputs=stale_outputs or self.stale_outputs or self._defaults.stale_outputs,
+            stale_outputs=stale_outputs,
             skip_failed=skip_failed,
         )
         request = self._without_tasks(options, is_open=True)
@@ -369,6 +354,14 @@ class Submission:
             task.task_state = JobStatus.finished
         return True
 
+    def _options(self, continue_on_failure: bool | None, stale_outputs: str | None, **others: Any) -> Options:
+        """For two of them the submission has a value, which holds unless the call gives one."""
+        return Options.checked(
+            continue_on_failure=self.continue_on_failure if continue_on_failure is None else continue_on_failure,
+            stale_outputs=stale_outputs or self.stale_outputs or self._defaults.stale_outputs,
+            **others,
+        )
+
     def _request(self, options: Options) -> Request:
         request = self._without_tasks(options)
         if not self.belonging_tasks:
@@ -407,30 +400,7 @@ class Submission:
         return with_machines(request, machines, self._defaults) if machines else request
 
     def _reflect(self, state: State) -> None:
-        """Show the record's state in `task_state` and `belonging_jobs`."""
-        running = results.running_tasks(state)
-        groups: dict[JobState | None, tuple[list[Task], list[TaskState]]] = defaultdict(lambda: ([], []))
-        indices = state.selection.indices if state.selection else range(len(self.belonging_tasks))
-        listed = (self.belonging_tasks[index] for index in indices if index < len(self.belonging_tasks))
-        for task, recorded in zip(listed, state.listed, strict=False):
-            task.task_state = _job_status_of(state.job_of(recorded), recorded, running)
-            tasks, states = groups[state.job_of(recorded)]
-            tasks.append(task)
-            states.append(recorded)
-        self.belonging_jobs = [self._view_of(job, tasks, states) for job, (tasks, states) in groups.items()]
-
-    def _view_of(self, recorded: JobState | None, tasks: list[Task], states: list[TaskState]) -> Job:
-        job = Job(tasks, resources=self.resources, machine=self.machine)
-        if recorded:
-            job._hash, job.job_id = recorded.job_hash, recorded.id or ""
-        of_tasks = {task.task_state for task in tasks}
-        job.job_state = next(each for each in _PRECEDENCE if each in of_tasks)
-        job.fail_count = max(task.retries_spent for task in states)
-        if failures := [task.failure for task in states if task.failure]:
-            job.failure_reason, job._exit_code = failures[-1].cause.value, failures[0].code or 1
-        elif any(task.is_done for task in states):
-            job._exit_code = 0
-        return job
+        self.belonging_jobs = jobs_of(state, self.belonging_tasks, self.resources, self.machine)
 
 
 def _table_of(state: State) -> str:
@@ -439,9 +409,3 @@ def _table_of(state: State) -> str:
     blocked = stages.blockage(state).blocked
     tasks = [results.result_of(state, task, shared, blocked=blocked) for task in first]
     return notebook.of_tasks(tasks, len(state.listed), wording.counts(results.counts_of(state)))
-
-
-def _job_status_of(job: JobState | None, task: TaskState, running: set[TaskState]) -> JobStatus:
-    if job and job.holds(task) and job.presence in (Presence.ENDED, Presence.GONE):
-        return JobStatus.terminated
-    return _JOB_STATUS[results.status_of(task, running)]

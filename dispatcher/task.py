@@ -17,6 +17,7 @@ from dargs import Argument
 
 from dispatcher.config import profiles, schema, sweeps, units
 from dispatcher.config.checking import Checker, plain, with_quoted_paths
+from dispatcher.config.file_lists import as_list, as_text, as_tuple, patterns_of
 from dispatcher.config.loadable import File, Loadable
 from dispatcher.errors import ConfigError
 from dispatcher.helpers import paths
@@ -177,25 +178,25 @@ class Task(Loadable):
         data = {
             "command": self.command if isinstance(self.command, str) else with_quoted_paths(self.command),
             "task_work_path": os.fspath(self.task_work_path),
-            "forward_files": _as_text(self.forward_files),
-            "backward_files": _as_text(self.backward_files),
+            "forward_files": as_text(self.forward_files),
+            "backward_files": as_text(self.backward_files),
             "outlog": self.outlog and os.fspath(self.outlog),
             "errlog": self.errlog and os.fspath(self.errlog),
             "task_name": None if self.task_name is None else plain(self.task_name),
         }
         if self._optional_files:
-            data["optional_files"] = _as_text(self.optional_files)
+            data["optional_files"] = as_text(self.optional_files)
         if self._checkpoint_files:
-            data["checkpoint_files"] = _as_text(self.checkpoint_files)
+            data["checkpoint_files"] = as_text(self.checkpoint_files)
         if self.after:
             data["after"] = [_name_of(each) for each in _earlier_tasks(self.after)]
         for switch in _SWITCHES:
             if getattr(self, switch):
                 data[switch] = True
         if self._remote_inputs:
-            data["remote_inputs"] = _as_text(self.remote_inputs)
+            data["remote_inputs"] = as_text(self.remote_inputs)
         if self._remote_outputs:
-            data["remote_outputs"] = _as_text(self.remote_outputs)
+            data["remote_outputs"] = as_text(self.remote_outputs)
         if self.params:
             data["params"] = json.loads(_params_of(self))
         if _has_needs(self):
@@ -236,18 +237,6 @@ class Task(Loadable):
         return task
 
 
-def as_list(files: Iterable[File] | File | None) -> list[File]:
-    if type(files) is list:  # The usual case, without the slower checks below.
-        return files.copy()
-    if files is None:
-        return []
-    if isinstance(files, (str, os.PathLike)):
-        return [files]
-    if not isinstance(files, Iterable):
-        raise ConfigError(f"expected a list of files, got {files!r}")
-    return list(files)
-
-
 def _earlier_tasks(given: Any) -> list[Any]:
     return [given] if isinstance(given, Task) else as_list(given)
 
@@ -258,33 +247,6 @@ def _name_of(task: Task | File) -> str:
     if not isinstance(task, (str, os.PathLike)):
         raise ConfigError(f"after must hold tasks or their names, got {task!r}")
     return os.fspath(task)
-
-
-def _as_text(files: Iterable[File]) -> list[str]:
-    listed: list[Any] = as_list(files)
-    for each in listed:
-        if type(each) is not str:
-            return [*map(os.fspath, listed)]
-    return listed
-
-
-def _as_tuple(files: Iterable[File] | File | None) -> tuple[Any, ...]:
-    return tuple(files if type(files) is list else as_list(files))
-
-
-def patterns_of(files: Iterable[File] | File | None, what: str) -> tuple[str, ...]:
-    listed = _as_tuple(files)
-    try:
-        return _patterns(listed, what)
-    except TypeError:  # It holds something that cannot be hashed.
-        raise ConfigError(f"{what} must hold paths, got {list(listed)!r}") from None
-
-
-@functools.lru_cache(maxsize=64)  # A sweep repeats the same few lists; they also share memory this way.
-def _patterns(files: tuple[File, ...], what: str) -> tuple[str, ...]:
-    if "" in files:
-        raise ConfigError(f"{what} has an empty entry")
-    return tuple(sorted({paths.normalise(each, f"{what} entry") for each in files}))
 
 
 def _log_name(name: File | None, what: str) -> str | None:
@@ -298,7 +260,7 @@ def _log_name(name: File | None, what: str) -> str | None:
 
 def spec_of(task: Task, position_of: Callable[[Task], int] = lambda task: 0) -> TaskSpec:
     """The task as it is now, checked and normalised. `position_of` finds those that it comes `after` in the list."""
-    given: Any = (task.command, _as_tuple(task.forward_files), _as_tuple(task.backward_files), task.outlog, task.errlog)
+    given: Any = (task.command, as_tuple(task.forward_files), as_tuple(task.backward_files), task.outlog, task.errlog)
     try:
         shared, outer = _shared_parts(*given)
     except TypeError:  # A list of steps cannot be looked up.

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from dispatcher import JobStatus, Submission, Task
+from dispatcher.config.file_lists import as_list
 from dispatcher.helpers import paths
-from dispatcher.task import as_list
 
 
 def pass_over_records(submission: Submission) -> None:

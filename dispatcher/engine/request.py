@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from dispatcher.config import profiles, units
 from dispatcher.config.checking import Checker, require_plain
 from dispatcher.config.defaults import OURS, Defaults
+from dispatcher.config.file_lists import as_list
 from dispatcher.config.loadable import File
 from dispatcher.engine import backend
 from dispatcher.engine.backend import Backend
@@ -28,7 +29,6 @@ from dispatcher.record.values import Cleaning, Selection, Settings, SiteSettings
 from dispatcher.resources import Resources, checked_for
 from dispatcher.result import TaskResult
 from dispatcher.script import container, environment, header
-from dispatcher.task import as_list
 
 Callback = Callable[[TaskResult], object]
 

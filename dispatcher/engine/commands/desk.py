@@ -235,9 +235,7 @@ class Desk:
     def _tell_of(self, task: TaskState, result: TaskResult) -> None:
         tickets = self._waiting.pop(task.index)
         wanted = sum(not each.cancelled() for each in tickets)
-        if task.cancel is Cancel.THIS_RUN and 0 < wanted < len(
-            tickets
-        ):  # It was submitted again as it was being stopped.
+        if task.cancel is Cancel.THIS_RUN and 0 < wanted < len(tickets):  # Submitted again as it was being stopped.
             self._waiting[task.index] = tickets
             self._session.record.add(entries.Renewed([task.uid]))
             return

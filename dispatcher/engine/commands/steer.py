@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from dispatcher.config.file_lists import patterns_of
 from dispatcher.contexts.transfer import Inbox
 from dispatcher.engine.backend import Backend
 from dispatcher.engine.commands import admission, control, finish
@@ -31,7 +32,6 @@ from dispatcher.record.rows import TaskState
 from dispatcher.record.state import State
 from dispatcher.record.values import Phase
 from dispatcher.script import layout
-from dispatcher.task import patterns_of
 
 PEEK_PATIENCE = 600
 
