@@ -246,6 +246,7 @@ class Member(NamedTuple):
     given: tuple[str, ...] = ()  # The files of its checkpoint, if the driver has put them there.
     sent_before: tuple[str, ...] = ()  # If it has run in this tree: the files and folders that it was sent, and ".".
     shared_logs: tuple[str, ...] = ()  # Those that other tasks write to as well.
+    originals: tuple[str, ...] = ()  # Patterns in the tree: the user's own files, whose state it notes as it ends.
     supply: Supply = NO_SUPPLY
     keeps_all: bool = False  # All that it makes is its result.
 

@@ -59,6 +59,8 @@ class OpenRun:
             self._has_ended = True
         if conclusion:
             wording.conclude(self._as_far_as_unseen(conclusion))
+        if doubt := self._desk.unseen_doubt():
+            raise doubt
 
     def __enter__(self) -> OpenRun:
         return self

@@ -115,6 +115,8 @@ def cache(usage: CacheUsage, is_cleared: bool) -> None:
 def status(runs: list[dict[str, Any]], details: bool, asked: bool) -> None:
     for number, run in enumerate(runs):
         words, colour = _STATES[run["state"]]
+        if run["state"] == "failed" and run["counts"].get("done") == sum(run["counts"].values()):
+            words = "its tasks are done, but it ended with an error or a question"
         where = paths.shown(Path(run["work_dir"]))
         if number:
             say()

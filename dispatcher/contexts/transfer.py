@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 BLOCK = 1 << 20
 LARGE = 16 << 20  # From this size a file is tracked on its own, so that a broken transfer need not repeat it.
+OWN_FILES = "If your script writes it for each task, give it a new name each time"
 _ONE_FOLDERS_TROUBLE = (
     errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENOTEMPTY,
     errno.ENAMETOOLONG, errno.ELOOP, errno.EINVAL, errno.EILSEQ, errno.ENOENT, errno.EBUSY,
@@ -123,7 +124,7 @@ class InputFile(io.RawIOBase):
 def _changed(path: str) -> FileError:
     return FileError(
         f"{path} changed or went away after the run began, and was not sent. "
-        "Run it again to use the file as it is now; finished work is kept"
+        f"Run it again to use the file as it is now; finished work is kept. {OWN_FILES}"
     )
 
 

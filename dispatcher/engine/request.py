@@ -161,6 +161,7 @@ class Request:
     name: str | None = None
     is_pipeline: bool = False  # Some of its tasks come after others.
     is_open: bool = False  # More tasks may come while it runs.
+    lacks_its_script: bool = False  # An open run that is resumed.
     machines: tuple[Request, ...] = ()  # For each of several, this request as it is there. `machine` is the first's.
     label: str = ""  # These two are of such a one.
     overlay: Mapping[str, Any] = field(default_factory=dict)
@@ -288,6 +289,7 @@ class Request:
             is_pipeline=settings.is_pipeline,
             selection=settings.selection,
             is_open=settings.is_open,
+            lacks_its_script=settings.is_open,
         )
         return replace(request, machines=tuple(map(request.as_recorded_on, wanted, machines)))
 

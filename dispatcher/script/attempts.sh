@@ -122,5 +122,6 @@ _dp_forget_attempts() {
 # To say now that it is spoilt saves a turn in the queue.
 _dp_close_attempt() {
     _dp_mark end "${_dp_is_audited:+$_dp_run/manifest.json}"
+    [[ -z $_dp_originals ]] || _dp_mark_originals
     [[ $_dp_end == ok || $_dp_is_alone_on_its_disk ]] || _dp_is_to_go_on || _dp_find_base || _dp_event "spoilt $_dp_i $_dp_spoilt"
 }

@@ -11,6 +11,14 @@ _dp_note_glob_options() { _dp_glob_options=$(shopt -p dotglob nullglob failglob 
 # _dp_mark NAME [FILE]: with FILE, a line `+/NAME` is added for each that is not older than that.
 _dp_mark() { { echo "$_dp_tag"; _dp_list_scope "$2"; } 2>/dev/null >|"$_dp_marks.$1"; }
 
+# How an attempt has left the user's files that $_dp_originals covers, as lines `=TIME ./PATH` in its mark `end`. Small
+# ones that were written since the run began also get `DIGEST  ./PATH`, as the same content may have been written again.
+_dp_mark_originals() {
+    local -x _DP_FROM=$_dp_run/manifest.json
+    _dp_find "$_dp_tree" '-printf "=%T@ %p\n" -newer "$_DP_FROM" -size -1025k -exec sha256sum {} +' \
+        "${_dp_originals[@]}" 2>/dev/null >>"$_dp_marks.end"
+}
+
 _dp_list_scope() {
     local root=$_dp_tree/$_dp_dir reference=$1 pattern IFS=
     set +f

@@ -241,6 +241,8 @@ def _task(number: int, member: Member, resources: Resources, packed: bool) -> st
         text += f" _dp_given=({' '.join(map(quote, member.given))})"
     if member.sent_before:
         text += f" _dp_sent_before=({' '.join(quote(f'/{name}') for name in member.sent_before)})"
+    if member.originals:
+        text += f" _dp_originals=({_patterns(member.originals)})"
     if member.supply is not NO_SUPPLY or packed:
         text += _supply(member.supply, packed)
     if packed:

@@ -68,7 +68,7 @@ _dp_take_task() {
         (($? > 128 && !_dp_stopped)) || { _dp_next=''; break; }  # A TMOUT of the user's may end the wait.
     done
     printf x >&192
-    _dp_scope=(.) _dp_given=() _dp_sent_before=() _dp_shared_logs='' _dp_is_fed=''
+    _dp_scope=(.) _dp_given=() _dp_sent_before=() _dp_originals=() _dp_shared_logs='' _dp_is_fed=''
     [[ $_dp_next ]] && eval "$_dp_next"
 }
 

@@ -130,6 +130,5 @@ def test_a_task_gets_a_folder_of_inputs_as_it_is_when_the_task_is_submitted(held
             (held.work / "data/2").unlink() if change == "removed" else held.write("data/2", "2")
             run.submit(Task("cat ../data/* >out", "b", ["../data"], ["out"])).result()
 
-    with pytest.raises(ChangeError, match=r"data/2 changed during the run, for 1 task \(a\)"):
-        script()
-    assert held.read("b/out") == ("1" if change == "removed" else "12")
+    script()
+    assert [held.read("a/out"), held.read("b/out")] == (["12", "1"] if change == "removed" else ["1", "12"])

@@ -146,3 +146,9 @@ def test_an_edit_of_a_fetched_output_is_refused_as_no_task_would_read_it(held):
     with pytest.raises(ConfigError, match="x/a/mid is a remote output, and what is here is no copy of it"):
         held.run(tasks)
     assert held.ran() == {"xa": 1, "xb": 1}
+
+
+def test_a_remote_output_on_the_machine_before_is_not_called_gone(lab, caplog):
+    lab.run(chain(lab, "x", remote_outputs=["mid"]))
+    lab.run(chain(lab, "x", second=":", remote_outputs=["mid"]), machine={"context_type": "LazyLocal"})
+    assert "its remote output mid has stayed on" in caplog.text and lab.read("x/b/out") == "b:x\n"

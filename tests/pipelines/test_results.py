@@ -281,3 +281,14 @@ def test_with_copies_a_result_that_the_command_names_must_be_listed_and_not_only
     first = Task("echo 1 >a", "w", [], ["a"], task_name="first")
     with pytest.raises(DispatcherError, match="names w/a, which a task before it makes"):
         lab.run([first, Task("cat a >out || echo none >out", "w", [], ["out"], after=["first"])])
+
+
+def test_a_pattern_that_takes_in_the_result_of_a_renamed_task_is_warned_of(lab, caplog):
+    lab.run([*chain(lab, "x"), *chain(lab, "typo"), gathering(lab)])
+    tasks = [*chain(lab, "x"), *chain(lab, "y"), gathering(lab)]
+    lab.run(tasks)
+    assert "typo/b/out is from a task that is no longer listed" in caplog.text
+    caplog.clear()
+    shutil.rmtree(lab.work / "typo")
+    lab.run(tasks)
+    assert (lab.read("fit/all"), "no longer listed" in caplog.text) == ("b:x\nb:y\n", False)

@@ -105,9 +105,41 @@ def test_in_place_a_task_that_read_an_edit_since_undone_runs_again(lazy, name):
     lazy.write(name, "trial")
     let_jobs_end(lazy)
     lazy.write(name, original)
-    for _ in range(2):  # An undo so close to the job's end may be the job's doing, which only the next run repeats.
+    for _ in range(2):
         lazy.run(tasks, submission=common)
-    assert (lazy.read("t/out"), lazy.ran()) == ("tp", {"t": 2})
+        assert (lazy.read("t/out"), lazy.ran()) == ("tp", {"t": 2})
+
+
+@pytest.mark.parametrize("is_common", [False, True])
+def test_in_place_an_edit_that_is_undone_while_the_task_runs_is_asked_about(lazy, is_common):
+    lazy.write("params", "p")
+    command = f"{lazy.note('t')}; {lazy.gate('read')}; cat ../params >out; {lazy.note('read')}; {lazy.gate()}"
+    tasks = [Task(command, "t", [] if is_common else ["../params"], ["out"])]
+    common = {"forward_common_files": ["params"] if is_common else []}
+    leave_running(lazy, tasks, "t", submission=common)
+    lazy.write("params", "trial")
+    lazy.open("read")
+    lazy.wait_for("read")
+    lazy.write("params", "p")
+    let_jobs_end(lazy)
+    with pytest.raises(ChangeError, match="params changed while it ran"):
+        lazy.run(tasks, submission=common)
+    lazy.run(tasks, submission=common, on_change="rerun")
+    assert lazy.read("t/out") == "p"
+
+
+@pytest.mark.parametrize("set_up", [[], ["sleep 0.1; echo -n p >$REMOTE_ROOT/params; sleep 0.1"]])
+def test_in_place_a_common_file_that_is_saved_again_by_a_set_up_or_after_the_end_repeats_nothing(lazy, set_up):
+    lazy.write("params", "p")
+    tasks = [lazy.task("t", lazy.gate()), lazy.task("u")]
+    options = {"submission": {"forward_common_files": ["params"]}, "resources": {"prepend_script": set_up}}
+    leave_running(lazy, tasks[:1], "t", **options)
+    leave_running(lazy, tasks, "u", **options)
+    let_jobs_end(lazy)
+    if not set_up:
+        lazy.write("params", "p")
+    lazy.run(tasks, **options)
+    assert lazy.ran() == {"t": 1, "u": 1}
 
 
 @pytest.mark.parametrize("purged", ["frames/1", "part.1"])

@@ -16,6 +16,8 @@ from dispatcher.engine.rules.policy import Policy
 from dispatcher.engine.rules.room import our_jobs
 from dispatcher.errors import ConfigError
 from dispatcher.helpers import log, paths
+from dispatcher.helpers.lookup import Patterns
+from dispatcher.helpers.shared_disk import is_there
 from dispatcher.model import Cause, TaskSpec
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.record.values import Stage
@@ -95,6 +97,11 @@ def say_what_follows(driver: Driver, decided: Reconciliation, is_first: bool) ->
         log.runs_again(repeats.total(), log.some(reasons, 3))
     if decided.is_earlier_stage or request.is_open:
         return
+    if strays := [] if request.selection else _strays_among_inputs(driver):
+        log.warn(
+            f"{log.some(strays, 3)} is from a task that is no longer listed, and a pattern still takes it in. "
+            "If it is not to count, move its folder away"
+        )
     ours = set(our_jobs(state))
     for site in driver.sites:
         queued = [job for job in site.target.live if job in ours and job.stage is Stage.QUEUED]
@@ -108,6 +115,19 @@ def say_what_follows(driver: Driver, decided: Reconciliation, is_first: bool) ->
         log.info(f"left alone, as their tasks are no longer listed: {log.count(len(jobs), 'job')} ({log.some(jobs)})")
     if away := [task.spec.name or task.spec.folder for task in state.finished if not task.is_listed]:
         log.info(f"finished, but not fetched as they are no longer listed: {log.some(away)}")
+
+
+def _strays_among_inputs(driver: Driver) -> list[str]:
+    """Such as the result of a row that has been renamed, beside those of the listed rows."""
+    state, root = driver.state, driver.session.request.work_dir
+    unlisted = [task for task in state.tasks.values() if not task.is_listed and task.is_done] if state.consumers else []
+    if not unlisted:
+        return []
+    gathering = (task for task in state.listed if any(each.is_listed for each, _ in state.producers_of(task)))
+    patterns = Patterns((".", each) for task in gathering for each in task.spec.reads if paths.is_glob(each))
+    declared = Patterns((task.spec.folder, each) for task in state.listed for each in task.spec.writes)
+    made = (paths.join(task.spec.folder, name) for task in unlisted for name, _ in task.files)
+    return [path for path in made if patterns.covers(path) and not declared.covers(path) and is_there(root / path)]
 
 
 def _say_what_becomes_of_queued_jobs(jobs: list[JobState], policy: Policy) -> None:

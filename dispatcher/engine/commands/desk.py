@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from dispatcher.contexts.transfer import OWN_FILES
 from dispatcher.engine.clock import fulfil
 from dispatcher.engine.commands import run
 from dispatcher.engine.commands.admission import Admission
@@ -78,6 +79,7 @@ class Desk:
         self._positions: dict[object, int] = {}  # Of the admitted tasks, by what makes two the same.
         self._waiting: dict[int, list[Ticket]] = {}  # By position.
         self._failed: dict[int, list[Ticket]] = {}
+        self._doubts: list[tuple[ChangeError, list[Ticket]]] = []
         driver.take_in_more = self._take_in_more
 
     # From any thread.
@@ -181,6 +183,12 @@ class Desk:
         seen = {position for position, tickets in self._failed.items() if any(each.was_looked_at for each in tickets)}
         return [each for each in failures if each.index in self._failed and each.index not in seen]
 
+    def unseen_doubt(self) -> ChangeError | None:
+        for doubt, tickets in self._doubts:
+            if not any(each.was_looked_at or each.cancelled() for each in tickets):
+                return doubt
+        return None
+
     def _ticket_for(self, position: int) -> Ticket:
         def if_cancelled(ticket: Ticket) -> None:
             if ticket.cancelled() and not ticket.begin():
@@ -241,17 +249,16 @@ class Desk:
             return
         if wanted and not task.is_done:
             self._failed.setdefault(task.index, []).extend(tickets)
-        doubt = self._doubt_about(task)
+        if doubt := self._doubt_about(task):
+            self._doubts.append((doubt, tickets))
         for ticket in tickets:
             self._settle(ticket, (doubt or result) if task.is_done else self._error_for(result))
 
     def _doubt_about(self, task: TaskState) -> ChangeError | None:
-        """One that had the user's own files may have read them as they were changed after `submit`."""
-        holding = self._driver.site.holding
-        changed = meanwhile.edits_of(self._session, holding, task) if task.is_done and holding.has_originals else []
-        if not changed:
+        """Inputs must stay as they are from `submit` until the result is handed over."""
+        if not (changed := task.is_done and meanwhile.edits_of(self._session, self._driver.site.holding, task)):
             return None
-        return ChangeError(f"{log.some(changed, 3)} changed after {describe(task.spec)} was submitted")
+        return ChangeError(f"{log.some(changed, 3)} changed after {describe(task.spec)} was submitted. {OWN_FILES}")
 
     def _settle(self, ticket: Ticket, outcome: TaskResult | BaseException) -> None:
         def settle() -> None:

@@ -12,7 +12,7 @@ from dispatcher.engine.files import checkpoints
 from dispatcher.engine.files.originals import Originals
 from dispatcher.engine.files.supplies import Supplies
 from dispatcher.engine.ledger.books import Books
-from dispatcher.engine.rules import pools
+from dispatcher.engine.rules import pipeline, pools
 from dispatcher.engine.session import Session, growing, until_next_admission
 from dispatcher.engine.target import Target
 from dispatcher.helpers import paths
@@ -24,6 +24,8 @@ from dispatcher.script import layout, render
 
 PAUSE_PER_LOG_BYTE = 2e-6
 PAUSE_PER_COMMON_INPUT = 1e-4  # About twenty times what it takes to see whether one was touched.
+
+MOST_NOTED = 100  # Common inputs. To look at more after each task would cost too much.
 
 
 class Holding:
@@ -58,9 +60,17 @@ class Holding:
             given=tuple(each.path for each in given),
             sent_before=self._names_sent(task) if has_run_here else (),
             shared_logs=self._shared_logs_of(spec) if spec.folder in session.shared_folders else (),
+            originals=self._originals_to_note(task) if self.has_originals else (),
             supply=self.supplies.of(task),
             keeps_all=session.request.wants_all_of(task.spec),
         )
+
+    def _originals_to_note(self, task: TaskState) -> tuple[str, ...]:
+        """For the audit. Marks cover its own folder, but not what an open run's script writes after the run began."""
+        request, state, spec = self._session.request, self._session.state, task.spec
+        common = request.forward_common if len(state.trees[task.tree].common) <= MOST_NOTED else ()
+        own = (paths.pattern_in(spec.folder, each) for each in spec.forward) if request.is_open else ()
+        return (*common, *(each.path for each in pipeline.outer_inputs(state, task)), *own)
 
     def _shared_logs_of(self, spec: TaskSpec) -> tuple[str, ...]:
         """But for one that its command reads, and so must find up to date."""

@@ -6,13 +6,14 @@ import math
 import os
 import posixpath
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from dispatcher.engine.ledger.digests import is_untouched
 from dispatcher.engine.ledger.ledger import is_as_hashed
-from dispatcher.engine.ledger.marks import Marks, Span, names_in
+from dispatcher.engine.ledger.marks import Marks, Seen, Span, names_in
 from dispatcher.engine.ledger.noticing import Noticer
+from dispatcher.engine.ledger.resaving import Resaving
 from dispatcher.engine.ledger.scopes import Scopes
 from dispatcher.engine.rules import pipeline
 from dispatcher.engine.session import Session
@@ -35,6 +36,7 @@ class _Attempt(NamedTuple):
     after: set[str]
     recent: set[str] | None = None  # Those that had been written since the run began, if its job has said.
     is_whole: bool = True  # Its job has said when it ended.
+    originals: Mapping[str, Seen] = {}
 
 
 class Audit:
@@ -45,6 +47,7 @@ class Audit:
     def of(self, tasks: Iterable[TaskState], is_prompt: bool = True) -> tuple[dict[TaskState, Finding], list[Entry]]:
         """For attempts that are over. It `is_prompt` if a driver has been there since they ended."""
         findings, entries, touched = {}, list[Entry](), dict[str, list[Input]]()
+        resaving = Resaving(self._session, self._marks)
         for task in (each for each in tasks if each.is_unaudited):
             attempt = self._attempt_of(task)
             if attempt is None:
@@ -53,7 +56,7 @@ class Audit:
             if task.is_done and task.tree not in touched:
                 touched[task.tree] = self._touched(self._session.state.trees[task.tree].common)
             outer = self._touched(pipeline.outer_inputs(self._session.state, task))
-            findings[task] = self._examine(task, attempt, [*touched.get(task.tree, ()), *outer], is_prompt)
+            findings[task] = self._examine(task, attempt, [*touched.get(task.tree, ()), *outer], resaving, is_prompt)
             entries += self._noticer.at_its_start(task, attempt.span.start, attempt.before)
             was_killed = not attempt.is_whole and attempt.before is not None
             if was_killed and self._marks.was_in_place(task) and self._session.record.writable:
@@ -63,7 +66,7 @@ class Audit:
     def so_far(self, task: TaskState) -> Finding:
         """For one that may be at work."""
         attempt = self._attempt_of(task)
-        return self._examine(task, attempt, (), is_prompt=True) if attempt else Finding()
+        return self._examine(task, attempt, (), Resaving(self._session, self._marks), True) if attempt else Finding()
 
     def start_of(self, task: TaskState) -> float:
         """Of its first attempt in its run's folder; 0 if that is not known."""
@@ -78,9 +81,8 @@ class Audit:
             return None
         start, end = self._marks.read(task, "on") or self._marks.read(task, "0"), self._marks.read(task, "end")
         if start and end:
-            return _Attempt(
-                Span(start.time, end.time), start.names, end.names, end.recent if end.recent or task.is_done else None
-            )
+            recent = end.recent if end.recent or task.is_done else None
+            return _Attempt(Span(start.time, end.time), start.names, end.names, recent, originals=end.originals)
         if start is None and told is None:
             return None
         span = self._marks.span_of(job, told.start if told else None) or Span(math.inf, math.inf)
@@ -95,7 +97,9 @@ class Audit:
         found = (status_of(f"{self._root}/{task.spec.folder}/{name}") for name in attempt.after)
         return int(max((each.st_ctime_ns for each in found if each), default=attempt.span.start))
 
-    def _examine(self, task: TaskState, attempt: _Attempt, common: Sequence[Input], is_prompt: bool) -> Finding:
+    def _examine(
+        self, task: TaskState, attempt: _Attempt, common: Sequence[Input], resaving: Resaving, is_prompt: bool
+    ) -> Finding:
         spec, made, rewrote, doubts = task.spec, dict[str, int](), dict[str, int](), dict[str, int]()
         is_in_place = self._marks.was_in_place(task)
         if is_in_place:
@@ -108,9 +112,9 @@ class Audit:
                 if is_in_place and file.path not in attempt.after and file.path in (attempt.before or [file.path]):
                     rewrote[file.path] = GONE
             elif not is_untouched(file, status):
-                self._judge_input(task, attempt, file, status, rewrote, doubts)
+                self._judge_input(task, attempt, file, status, resaving, rewrote, doubts)
         for file in common:
-            self._judge_common_input(task, attempt, file, doubts)
+            self._judge_common_input(task, attempt, file, resaving, doubts)
         unit = self._unit_of(task, {**dict(task.made), **made, **rewrote}) if is_in_place and not task.is_done else ()
         return Finding(tuple(made.items()), tuple(rewrote.items()), tuple(doubts.items()), unit)
 
@@ -154,11 +158,12 @@ class Audit:
         attempt: _Attempt,
         file: Input,
         status: os.stat_result,
+        resaving: Resaving,
         rewrote: dict[str, int],
         doubts: dict[str, int],
     ) -> None:
         spec, name, request = task.spec, file.path, self._session.request
-        if paths.covers(request.backward_common, paths.join(spec.folder, name)):
+        if paths.covers(request.backward_common, path := paths.join(spec.folder, name)):
             return
         is_same = is_as_hashed(f"{self._root}/{spec.folder}/{name}", [file])
         is_rewritten = bool(file.mtime) and not is_same_time(file.mtime, status.st_mtime_ns)
@@ -168,7 +173,7 @@ class Audit:
         elif attempt.span.holds(status) and (is_rewritten or not is_same):
             if _says_that_it_writes(spec, name):
                 rewrote[name] = status.st_mtime_ns
-            elif _is_a_script(spec, name):
+            elif _is_a_script(spec, name) or (is_same and resaving.is_by_the_script(path, file)):
                 doubts.update([] if is_same else [(name, 0)])
             elif request.options.allow_overlaps:
                 rewrote.update([] if is_same else [(name, status.st_mtime_ns)])
@@ -176,6 +181,8 @@ class Audit:
                 doubts[name] = status.st_mtime_ns
         elif status.st_ctime_ns < attempt.span.start:
             doubts.update([] if is_same or name in dict(task.rewrote) else [(name, 0)])
+        elif _was_left_as_hashed(spec, attempt, path, file, resaving):
+            return
         elif name in attempt.recent if attempt.recent is not None else is_rewritten:
             # Since the end. It may have been changed before too, and then put back.
             doubts.update([] if _says_that_it_writes(spec, name) else [(name, 0)])
@@ -186,17 +193,28 @@ class Audit:
         touched = (each for each, status in files if each.digest and status and not is_untouched(each, status))
         return [each for each in touched if not paths.covers(outputs, each.path)]
 
-    def _judge_common_input(self, task: TaskState, attempt: _Attempt, file: Input, doubts: dict[str, int]) -> None:
-        path, name = f"{self._root}/{file.path}", posixpath.relpath(file.path, task.spec.folder)
-        if (status := status_of(path)) is None or _says_that_it_writes(task.spec, name):
+    def _judge_common_input(
+        self, task: TaskState, attempt: _Attempt, file: Input, resaving: Resaving, doubts: dict[str, int]
+    ) -> None:
+        spec, span = task.spec, attempt.span
+        path, name = f"{self._root}/{file.path}", posixpath.relpath(file.path, spec.folder)
+        if (status := status_of(path)) is None or _says_that_it_writes(spec, name):
             return
+        if status.st_ctime_ns > span.end and _was_left_as_hashed(spec, attempt, file.path, file, resaving):
+            return
+        is_rewritten, seen = not is_same_time(file.mtime, status.st_mtime_ns), attempt.originals.get(file.path)
         if not is_as_hashed(path, [file]):
-            if attempt.span.holds(status) and self._session.request.options.allow_overlaps:
-                return
-            is_unclear = attempt.span.holds(status) and not _is_a_script(task.spec, name)
-            doubts[name] = status.st_mtime_ns if is_unclear else 0
-        elif status.st_mtime_ns > attempt.span.end and not self._marks.busy_times().of_any_job(status):
-            doubts[name] = 0  # It may have been put back. While a job runs, its set-up may write the same file anew.
+            if not (span.holds(status) and self._session.request.options.allow_overlaps):
+                doubts[name] = status.st_mtime_ns if span.holds(status) and not _is_a_script(spec, name) else 0
+        elif seen and seen.digest not in ("", file.digest):
+            doubts[name] = 0  # It has been put back.
+        elif is_rewritten and resaving.is_by_a_job(status):
+            return
+        elif is_rewritten and span.start <= status.st_mtime_ns <= span.end:
+            if not (_is_a_script(spec, name) or resaving.is_by_the_script(file.path, file)):
+                doubts[name] = status.st_mtime_ns
+        elif seen.mtime != status.st_mtime_ns if seen else is_rewritten and status.st_mtime_ns > span.end:
+            doubts[name] = 0  # It may have been put back.
 
     def _unit_of(self, task: TaskState, own: dict[str, int]) -> tuple[tuple[str, int], ...]:
         spec = task.spec
@@ -217,6 +235,20 @@ def is_a_catch_all(patterns: Iterable[str]) -> bool:
 def is_declared(spec: TaskSpec, name: str) -> bool:
     """An output such as `*` says nothing of any one file."""
     return paths.covers((each for each in spec.writes if each not in CATCH_ALLS), name)
+
+
+def _was_left_as_hashed(spec: TaskSpec, attempt: _Attempt, path: str, file: Input, resaving: Resaving) -> bool:
+    """By what its job saw at the end. Then whatever has become of the file since casts no doubt on the attempt."""
+    if (seen := attempt.originals.get(path)) is None:
+        return False
+    return is_same_time(seen.mtime, file.mtime) or (
+        seen.digest == file.digest
+        and (
+            seen.mtime < attempt.span.start
+            or _is_a_script(spec, posixpath.relpath(path, spec.folder))
+            or resaving.is_by_the_script(path, file)
+        )
+    )
 
 
 def _says_that_it_writes(spec: TaskSpec, name: str) -> bool:

@@ -10,6 +10,8 @@ import contextlib
 import itertools
 import math
 import os
+import posixpath
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -25,6 +27,8 @@ from dispatcher.script import layout
 
 _SECOND = 10**9
 _UNHEARD_FOR = 90 * _SECOND  # A job that is alive writes to its heartbeat more often.
+_TIME = re.compile(r"^=(\d+)\.(\d{9})\d* (.+)", re.M)
+_DIGEST = re.compile(r"^([0-9a-f]{32})[0-9a-f]{32}  (.+)", re.M)
 
 
 class Span(NamedTuple):
@@ -36,11 +40,19 @@ class Span(NamedTuple):
         return self.start <= status.st_mtime_ns <= self.end or self.start <= status.st_ctime_ns <= self.end
 
 
+class Seen(NamedTuple):
+    """One of the user's files, as an attempt left it."""
+
+    mtime: int
+    digest: str  # Empty if it was not read.
+
+
 class Mark(NamedTuple):
     tag: str
     time: int
     names: set[str]
     recent: set[str]  # Those that had been written since the run began.
+    originals: dict[str, Seen]  # By their paths in the work dir.
 
 
 class Marks:
@@ -55,13 +67,12 @@ class Marks:
         shared_disk.reach(path := self._path(task.run, layout.mark(task.uid, moment)))
         try:
             with open(path, "rb") as file:
-                time, (tag, *lines) = os.fstat(file.fileno()).st_mtime_ns, os.fsdecode(file.read()).split("\n")
+                time, text = os.fstat(file.fileno()).st_mtime_ns, os.fsdecode(file.read())
         except OSError:
             return None
-        names = [line.replace("\x1f", "\n") for line in lines]
-        return Mark(
-            tag, time, {each[1:] for each in names if each[:1] == "/"}, {each[2:] for each in names if each[:1] == "+"}
-        )
+        tag, *lines = (line.replace("\x1f", "\n") for line in text.split("\n"))
+        names, recent = {each[1:] for each in lines if each[:1] == "/"}, {each[2:] for each in lines if each[:1] == "+"}
+        return Mark(tag, time, names, recent, _originals_in(text))
 
     def write_end(self, task: TaskState, names: Iterable[str], time: int) -> None:
         """For an attempt that was killed. The next would take all that its user has put there since for its own."""
@@ -89,15 +100,27 @@ class Marks:
         if events is None or start is None:
             return None
         ahead = events.st_mtime_ns - job.last_event * _SECOND if events.st_size == job.offset else 0
-        slack = _SECOND / 20 if start % 1 else _SECOND  # An old bash gives whole seconds.
         is_over = job.exit or job.closed is not None
-        return Span(start * _SECOND + ahead - slack, self.last_sign_of(job) if is_over else math.inf)
+        return Span(start * _SECOND + ahead - _slack(start), self.last_sign_of(job) if is_over else math.inf)
 
     def busy_times(self) -> BusyTimes:
+        return BusyTimes(filter(None, map(self._life_of, self._jobs_nearby())))
+
+    def set_up_times(self) -> BusyTimes:
+        """From each job's start to its first task's."""
+        spans = []
+        for job in self._jobs_nearby():
+            if life := self._life_of(job):
+                first = self.span_of(job, min((each.start for each in job.attempts.values()), default=None))
+                spans.append(Span(life.start, first.start + 2 * _slack(job.began) if first else life.end))
+        return BusyTimes(spans)
+
+    def _jobs_nearby(self) -> list[JobState]:
         state = self._session.state
-        jobs = [job for job in list(state.jobs.values()) if state.is_open(job.run) and self._target.context.nearby]
-        spans = (self.span_of(job, job.earlier_spells[0][0] if job.earlier_spells else job.began) for job in jobs)
-        return BusyTimes(filter(None, spans))
+        return [job for job in list(state.jobs.values()) if state.is_open(job.run) and self._target.context.nearby]
+
+    def _life_of(self, job: JobState) -> Span | None:
+        return self.span_of(job, job.earlier_spells[0][0] if job.earlier_spells else job.began)
 
     def _path(self, run_id: str, name: str) -> str:
         run, context = self._target.run_named(run_id), self._target.context
@@ -125,6 +148,18 @@ class BusyTimes:
 
     def of_any_job(self, status: os.stat_result) -> bool:
         return status.st_ctime_ns >= self._live_since or self.of_a_past_job(status)
+
+
+def _slack(time: float | None) -> float:
+    return _SECOND / 20 if time and time % 1 else _SECOND  # An old bash gives whole seconds.
+
+
+def _originals_in(text: str) -> dict[str, Seen]:
+    digests = {path: digest for digest, path in _DIGEST.findall(text)}
+    return {
+        posixpath.normpath(path): Seen(int(seconds + fraction), digests.get(path, ""))
+        for seconds, fraction, path in _TIME.findall(text)
+    }
 
 
 def names_in(folder: str, scope: Iterable[str]) -> Iterator[str]:

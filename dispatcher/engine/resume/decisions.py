@@ -149,8 +149,8 @@ class Decider:
             decision = decision._replace(treatment=Treatment.ASK, reason=reason)
         if decision.version:
             self.upstream.note_new_version(index, decision.reason)
-        elif decision is FINISHED and old and old.kept and (gone := self.upstream.gone.get(old)):
-            return Decision(Treatment.KEEP, f"its remote output {log.some(gone, 3)} is gone, and no task needs it")
+        elif decision is FINISHED and old and old.kept and old in self.upstream.gone:
+            return Decision(Treatment.KEEP, f"{self.upstream.words_for_gone(old)}, and no task needs it")
         return decision
 
     def is_of_a_completed_run(self, task: TaskState) -> bool:
@@ -196,12 +196,15 @@ class Decider:
         has_flow = spec.flow != NO_FLOW or old.spec.flow != NO_FLOW
         if has_flow and (old.is_unaudited or hashes.content(spec.flow.inputs) != hashes.content(old.spec.flow.inputs)):
             as_kept = as_kept._replace(flow=spec.flow._replace(inputs=old.spec.flow.inputs))
-        changes = self.edits.of(old, spec) if key != old.key or old.doubts or has_flow else _NO_CHANGES
+        is_the_scripts_business = self.request.lacks_its_script and old.is_done  # It may have written others since.
+        may_differ = old.doubts or ((key != old.key or has_flow) and not is_the_scripts_business)
+        changes = self.edits.of(old, spec) if may_differ else _NO_CHANGES
         return _Case(old, key, phase, index, spec, as_kept, changes)
 
     def _if_inputs_changed(self, case: _Case) -> Decision | None:
         changes, old = case.changes, case.old
-        if changes.edited and not (self.answer is OnChange.KEEP and self.before.has_asked and old.is_done):
+        was_asked_about = self.before.has_asked and old.is_done and (old.doubts or not self.request.is_open)
+        if changes.edited and not (self.answer is OnChange.KEEP and was_asked_about):
             return case.replace(f"{log.some(changes.edited, 3)} changed")
         if changes.unclear and self.answer is not OnChange.KEEP:
             reason = f"{log.some(changes.unclear, 3)} changed while it ran"

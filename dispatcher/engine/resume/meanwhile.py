@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.resume.decisions import UNCLEAR
-from dispatcher.engine.resume.edits import Edits
+from dispatcher.engine.resume.edits import Changes, Edits
 from dispatcher.engine.resume.fed import Producer
 from dispatcher.engine.resume.finished import Results
 from dispatcher.engine.resume.products import Products
@@ -66,9 +66,13 @@ def _doubts(
 ) -> Iterator[tuple[TaskSpec, str, str]]:
     request, reader = session.request, Reader(session, holding, products, (task.spec for task in session.state.listed))
     edits, twice = Edits(session, holding, products, reader.common()[0]), parts.Writers(session.state)
+    outdated: dict[str, None] = {}
     for task in (each for each in session.state.listed if each.phase is Phase.COLLECTED):
         spec = task.spec
         changes = edits.of(task, as_it_is_now(session, reader, task))
+        if request.is_open and not task.doubts:  # Its result is of the inputs at `submit`, and has been handed over.
+            outdated.update(dict.fromkeys((*changes.edited, *changes.unclear)))
+            changes = Changes()
         if changes.edited:
             yield spec, f"{log.some(changes.edited, 3)} changed during the run", ""
         elif changes.unclear:
@@ -82,3 +86,7 @@ def _doubts(
             and not request.retries_in_its_folder(spec)
         ):
             yield spec, f"an earlier attempt may have added to {log.some(doubtful, 3)}", _TWICE
+    if outdated:
+        log.warn(
+            f"{log.some(list(outdated), 3)} has changed since some tasks ran: their results are of the old content"
+        )

@@ -56,7 +56,7 @@ def check_owner(record: Record, target: Target) -> None:
         return  # It has been purged, which the observer sees to.
     if owner.identity not in state.identities and not owner.is_same(state.home):
         _leave_run_to(record, target.site, f"{owner.host}:{owner.path}")
-    elif owner != state.home and record.writable:
+    elif owner != state.home._replace(inode=0) and record.writable:  # Not needlessly: marks go by its time.
         wait_out(lambda: target.prepare(target.run))
 
 

@@ -154,6 +154,12 @@ class Upstream:
     def gone(self) -> dict[TaskState, list[str]]:
         return staying.gone(self._target, (task for task in self._tasks if task and task.phase is Phase.COLLECTED))
 
+    def words_for_gone(self, task: TaskState) -> str:
+        run = self._state.runs.get(task.run)
+        is_left_behind = run and run.address != self._target.where_it_ran(task).machine.address
+        where = f"has stayed on {run.address}" if run and is_left_behind else "is gone"
+        return f"its remote output {log.some(self.gone[task], 3)} {where}"
+
     def remake_for(self, to_run: Iterable[int]) -> bool:
         """Note which of those these tasks need. If there are any, all must be decided again, and it returns True."""
         ahead, known = [each - self._shift for each in to_run] if self.gone else [], len(self._to_remake)
@@ -161,15 +167,16 @@ class Upstream:
             consumer = ahead.pop()
             for producer, names in self._graph.ties.get(consumer, ()):
                 task = self._tasks[producer]
-                lacking = self.gone.get(task, []) if task and producer not in self._causes else []
                 if (
-                    producer < self._start  # An open run has it already, and repeats it when the consumer is due.
+                    task is None
+                    or task not in self.gone
+                    or producer in self._causes
+                    or producer < self._start  # An open run has it already, and repeats it when the consumer is due.
                     or producer in self._to_remake
-                    or not lacking
                     or set(names).isdisjoint(self._specs[producer].flow.remote_outputs)
                 ):
                     continue
-                words = f"its remote output {log.some(lacking, 3)} is gone, and {self._name(consumer)} needs it"
+                words = f"{self.words_for_gone(task)}, and {self._name(consumer)} needs it"
                 if producer >= self._end:
                     raise MissingFileError(f"list the task {self._name(producer)} again: {words}")
                 self._to_remake[producer] = words
