@@ -52,7 +52,9 @@ def submission_name(name: str) -> None:
 def task_fields() -> list[Argument]:
     return [
         Required("command", [str, list[str]], "Bash text, or a list of steps that each run once."),
-        Required("task_work_path", str, "The task's folder, relative to the work dir."),
+        Required(
+            "task_work_path", str, "The task's folder, relative to the work dir. With `for_each` it may be left out."
+        ),
         Option("forward_files", list[str], [], "Inputs, from the task's folder; may be patterns, and begin with `..`."),
         Option("backward_files", list[str], [], "Outputs, relative to the task's folder; may be patterns."),
         Option("outlog", [str, None], "log", "File for standard output; null leaves it in the job's log."),
@@ -118,14 +120,14 @@ def strategy_fields() -> list[Argument]:
             "strict_shell",
             bool,
             None,
-            "A command fails when any part of it fails. If it is left out: true, but false under the facade.",
+            "A command fails when any part of it fails. If it is left out: true, but false for programs written for dpdispatcher.",
         ),
         Option(
             "retry_from",
             str,
             None,
             "`start` sets aside what a failed attempt made; `folder` goes on in the folder as it left it. "
-            "If it is left out: `start`, but `folder` under the facade.",
+            "If it is left out: `start`, but `folder` for programs written for dpdispatcher.",
             check=_retry_from,
         ),
         Option("no_retry_on", list[int], [], "Exit codes that are not worth a retry.", check=_exit_codes),
