@@ -120,7 +120,8 @@ def strategy_fields() -> list[Argument]:
             "strict_shell",
             bool,
             None,
-            "A command fails when any part of it fails. If it is left out: true, but false for programs written for dpdispatcher.",
+            "A command fails when any part of it fails. "
+            "If it is left out: true, but false for programs written for dpdispatcher.",
         ),
         Option(
             "retry_from",

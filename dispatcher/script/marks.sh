@@ -13,8 +13,10 @@ _dp_mark() { { echo "$_dp_tag"; _dp_list_scope "$2"; } 2>/dev/null >|"$_dp_marks
 
 # How an attempt has left the user's files that $_dp_originals covers, as lines `=TIME ./PATH` in its mark `end`. Small
 # ones that were written since the run began also get `DIGEST  ./PATH`, as the same content may have been written again.
+# A line `=` says that this `find` can tell.
 _dp_mark_originals() {
     local -x _DP_FROM=$_dp_run/manifest.json
+    PATH=$_dp_path find / -maxdepth 0 -printf '=\n' 2>/dev/null >>"$_dp_marks.end" || return 0
     _dp_find "$_dp_tree" '-printf "=%T@ %p\n" -newer "$_DP_FROM" -size -1025k -exec sha256sum {} +' \
         "${_dp_originals[@]}" 2>/dev/null >>"$_dp_marks.end"
 }

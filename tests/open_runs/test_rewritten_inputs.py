@@ -38,7 +38,7 @@ def killed(lab):
 @HOLDINGS
 def test_a_file_may_be_rewritten_once_the_results_of_its_readers_are_home(held, caplog):
     assert (loop(held, "AB"), loop(held, "AB"), held.ran()) == ("AB", "AB", {"r0": 1, "r1": 1})
-    assert "model has changed since some tasks ran" in caplog.text
+    assert "model changed after some tasks ran" in caplog.text
     held.cli("resume", held.work)
     assert (held.read("r0/out"), held.ran()) == ("A", {"r0": 1, "r1": 1})
     assert loop(held, "XY", on_change="keep") == "XY"
@@ -119,3 +119,26 @@ def test_writing_the_same_file_again_at_each_start_costs_nothing(held, path, nam
         held.open()
         future.result()
     assert (held.read("t/out"), held.ran()) == ("same", {"t": 1})
+
+
+@pytest.mark.parametrize("holding", ["in-place", "linked", "copied"])
+@pytest.mark.parametrize("moment", ["running", "ended", "home"])
+def test_an_input_that_is_also_the_output_may_be_written_again_at_each_start(held, moment):
+    task = Task(f"echo -n x >>state; {held.note('t')}; {held.gate()}; echo -n y >>state", "t", ["state"], ["state"])
+    with killed(held) as run:
+        held.write("t/state", "v")
+        future = run.submit(task)
+        held.wait_for("t")
+        if moment == "home":
+            held.open()
+            future.result()
+    if moment == "ended":
+        held.open()
+        until(lambda: not held.live_jobs())
+    with opened(held) as run:
+        held.write("t/state", "v")
+        future = run.submit(task)
+        until(lambda: moment != "running" or held.machine["context_type"] != "LazyLocal" or held.ran()["t"] == 2)
+        held.open()
+        future.result()
+    assert held.read("t/state") == "vxy"

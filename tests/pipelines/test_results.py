@@ -287,7 +287,7 @@ def test_a_pattern_that_takes_in_the_result_of_a_renamed_task_is_warned_of(lab, 
     lab.run([*chain(lab, "x"), *chain(lab, "typo"), gathering(lab)])
     tasks = [*chain(lab, "x"), *chain(lab, "y"), gathering(lab)]
     lab.run(tasks)
-    assert "typo/b/out is from a task that is no longer listed" in caplog.text
+    assert "no longer listed: typo/b/out" in caplog.text
     caplog.clear()
     shutil.rmtree(lab.work / "typo")
     lab.run(tasks)

@@ -212,3 +212,36 @@ def test_in_place_an_input_that_was_put_back_from_a_backup_is_read_again(lazy):
     (lazy.work / "t/in.bak").replace(lazy.work / "t/in")
     lazy.run(tasks)
     assert (lazy.read("t/out"), lazy.ran()) == ("t", {"t": 2})
+
+
+@pytest.mark.parametrize(("path", "common"), [("d", []), ("../d", []), (None, ["d"])])
+def test_in_place_a_task_that_ran_while_one_of_its_inputs_was_away_runs_again(lazy, path, common):
+    folder = "t/d" if path == "d" else "d"
+    lazy.write(f"{folder}/a", "A")
+    away = lazy.write(f"{folder}/b", "B")
+    tasks = [Task(f"cat {path or '../d'}/* >out", "t", [path] if path else [], ["out"])]
+    options = {
+        "submission": {"forward_common_files": common},
+        "resources": {"prepend_script": [lazy.note("set-up"), lazy.gate()]},
+    }
+    leave_running(lazy, tasks, "set-up", **options)
+    away.rename(lazy.root / "b")
+    let_jobs_end(lazy)
+    (lazy.root / "b").rename(away)
+    lazy.run(tasks, **options)
+    assert lazy.read("t/out") == "AB"
+
+
+@pytest.mark.parametrize("holding", ["in-place", "copied"])
+@pytest.mark.parametrize("outputs", [["*"], ["in", "kept"]])
+def test_an_input_that_is_also_an_output_repeats_its_task_when_put_back_and_not_when_touched(held, outputs):
+    held.write("t/in", "v")
+    kept = held.write("t/kept", "k")
+    tasks = [Task(f"{held.note('t')}; echo -n x >>in", "t", outputs, outputs)]
+    for _ in range(3):
+        held.run(tasks)
+        kept.touch()
+    assert held.ran() == {"t": 1}
+    held.write("t/in", "v")
+    held.run(tasks)
+    assert (held.read("t/in"), held.ran()) == ("vx", {"t": 2})

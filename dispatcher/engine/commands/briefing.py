@@ -99,8 +99,8 @@ def say_what_follows(driver: Driver, decided: Reconciliation, is_first: bool) ->
         return
     if strays := [] if request.selection else _strays_among_inputs(driver):
         log.warn(
-            f"{log.some(strays, 3)} is from a task that is no longer listed, and a pattern still takes it in. "
-            "If it is not to count, move its folder away"
+            f"a pattern still takes in results of tasks that are no longer listed: {log.some(strays, 3)}. "
+            "Move away what is not to count"
         )
     ours = set(our_jobs(state))
     for site in driver.sites:

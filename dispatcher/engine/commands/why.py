@@ -116,7 +116,7 @@ class _Inquiry:
         return (
             [self._only_one_at_work(path, status)],
             [],
-            "No task declares it. This one alone was at work at its time.",
+            "It is not among any task's recorded files. This one alone was at work at its time.",
         )
 
     def _as_left(self, path: str, mtime: int) -> list[_Origin]:

@@ -12,6 +12,7 @@ from dispatcher.engine.files import checkpoints
 from dispatcher.engine.files.originals import Originals
 from dispatcher.engine.files.supplies import Supplies
 from dispatcher.engine.ledger.books import Books
+from dispatcher.engine.ledger.marks import MOST_NOTED
 from dispatcher.engine.rules import pipeline, pools
 from dispatcher.engine.session import Session, growing, until_next_admission
 from dispatcher.engine.target import Target
@@ -24,8 +25,6 @@ from dispatcher.script import layout, render
 
 PAUSE_PER_LOG_BYTE = 2e-6
 PAUSE_PER_COMMON_INPUT = 1e-4  # About twenty times what it takes to see whether one was touched.
-
-MOST_NOTED = 100  # Common inputs. To look at more after each task would cost too much.
 
 
 class Holding:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from dispatcher.engine.ledger.digests import is_untouched
 from dispatcher.engine.ledger.ledger import is_as_hashed
-from dispatcher.engine.ledger.marks import Marks, Seen, Span, names_in
+from dispatcher.engine.ledger.marks import MOST_NOTED, Marks, Seen, Span, names_in
 from dispatcher.engine.ledger.noticing import Noticer
 from dispatcher.engine.ledger.resaving import Resaving
 from dispatcher.engine.ledger.scopes import Scopes
@@ -37,6 +37,7 @@ class _Attempt(NamedTuple):
     recent: set[str] | None = None  # Those that had been written since the run began, if its job has said.
     is_whole: bool = True  # Its job has said when it ended.
     originals: Mapping[str, Seen] = {}
+    has_noted: bool = False  # Without GNU find, its job cannot.
 
 
 class Audit:
@@ -82,7 +83,9 @@ class Audit:
         start, end = self._marks.read(task, "on") or self._marks.read(task, "0"), self._marks.read(task, "end")
         if start and end:
             recent = end.recent if end.recent or task.is_done else None
-            return _Attempt(Span(start.time, end.time), start.names, end.names, recent, originals=end.originals)
+            return _Attempt(
+                Span(start.time, end.time), start.names, end.names, recent, True, end.originals, end.has_noted
+            )
         if start is None and told is None:
             return None
         span = self._marks.span_of(job, told.start if told else None) or Span(math.inf, math.inf)
@@ -106,17 +109,32 @@ class Audit:
             self._look_at_folder(task, attempt, made, rewrote)
         if not attempt.is_whole and not is_prompt:  # Its user may have added these after the kill.
             doubts.update((name, time) for name, time in made.items() if time and _is_only_read(spec, name))
+        names = self._all_names_seen(task, attempt) if is_in_place else None
         for file in (each for each in spec.inputs if each.digest):
             status = status_of(f"{self._root}/{spec.folder}/{file.path}")
             if status is None:
                 if is_in_place and file.path not in attempt.after and file.path in (attempt.before or [file.path]):
                     rewrote[file.path] = GONE
-            elif not is_untouched(file, status):
+            elif is_untouched(file, status):
+                continue
+            elif names is not None and file.path not in names:
+                doubts[file.path] = 0  # It was away.
+            else:
                 self._judge_input(task, attempt, file, status, resaving, rewrote, doubts)
         for file in common:
             self._judge_common_input(task, attempt, file, resaving, doubts)
         unit = self._unit_of(task, {**dict(task.made), **made, **rewrote}) if is_in_place and not task.is_done else ()
         return Finding(tuple(made.items()), tuple(rewrote.items()), tuple(doubts.items()), unit)
+
+    def _all_names_seen(self, task: TaskState, attempt: _Attempt) -> set[str] | None:
+        """At its start or its end, if its marks cover all of its folder. They follow no link."""
+        if attempt.before is None or not attempt.is_whole or not self._scopes.is_alone(task):
+            return None
+        names, folder = attempt.before | attempt.after, f"{self._root}/{task.spec.folder}"
+        unseen = (each.path for each in task.spec.inputs if each.path not in names)
+        return names | {
+            name for name in unseen if any(shared_disk.is_link(f"{folder}/{way}") for way in paths.above(name))
+        }
 
     def _look_at_folder(
         self, task: TaskState, attempt: _Attempt, made: dict[str, int], rewrote: dict[str, int]
@@ -171,7 +189,9 @@ class Audit:
             is_its_own = not is_same and _says_that_it_writes(spec, name) and self._marks.was_in_place(task)
             rewrote.update([(name, status.st_mtime_ns)] if is_its_own else [])
         elif attempt.span.holds(status) and (is_rewritten or not is_same):
-            if _says_that_it_writes(spec, name):
+            if _says_that_it_writes(spec, name) and is_same and request.is_open and attempt.span.end == math.inf:
+                doubts[name] = 0  # The script has started again, and has put it back under the task.
+            elif _says_that_it_writes(spec, name):
                 rewrote[name] = status.st_mtime_ns
             elif _is_a_script(spec, name) or (is_same and resaving.is_by_the_script(path, file)):
                 doubts.update([] if is_same else [(name, 0)])
@@ -185,7 +205,8 @@ class Audit:
             return
         elif name in attempt.recent if attempt.recent is not None else is_rewritten:
             # Since the end. It may have been changed before too, and then put back.
-            doubts.update([] if _says_that_it_writes(spec, name) else [(name, 0)])
+            is_undone = is_same and is_rewritten and paths.covers(spec.results, name)
+            doubts.update([(name, 0)] if is_undone or not _says_that_it_writes(spec, name) else [])
 
     def _touched(self, inputs: Iterable[Input]) -> list[Input]:
         outputs = self._session.request.backward_common
@@ -206,7 +227,7 @@ class Audit:
         if not is_as_hashed(path, [file]):
             if not (span.holds(status) and self._session.request.options.allow_overlaps):
                 doubts[name] = status.st_mtime_ns if span.holds(status) and not _is_a_script(spec, name) else 0
-        elif seen and seen.digest not in ("", file.digest):
+        elif seen.digest not in ("", file.digest) if seen else self._was_away(task, attempt, file, status):
             doubts[name] = 0  # It has been put back.
         elif is_rewritten and resaving.is_by_a_job(status):
             return
@@ -215,6 +236,11 @@ class Audit:
                 doubts[name] = status.st_mtime_ns
         elif seen.mtime != status.st_mtime_ns if seen else is_rewritten and status.st_mtime_ns > span.end:
             doubts[name] = 0  # It may have been put back.
+
+    def _was_away(self, task: TaskState, attempt: _Attempt, file: Input, status: os.stat_result) -> bool:
+        """For a file that its job has not noted."""
+        was_asked_for = file in task.spec.flow.inputs or len(self._session.state.trees[task.tree].common) <= MOST_NOTED
+        return attempt.has_noted and was_asked_for and status.st_ctime_ns > attempt.span.end
 
     def _unit_of(self, task: TaskState, own: dict[str, int]) -> tuple[tuple[str, int], ...]:
         spec = task.spec

@@ -25,6 +25,7 @@ from dispatcher.helpers.shared_disk import status_of
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.script import layout
 
+MOST_NOTED = 100  # Common inputs. For a job to look at more after each task would cost too much.
 _SECOND = 10**9
 _UNHEARD_FOR = 90 * _SECOND  # A job that is alive writes to its heartbeat more often.
 _TIME = re.compile(r"^=(\d+)\.(\d{9})\d* (.+)", re.M)
@@ -53,6 +54,7 @@ class Mark(NamedTuple):
     names: set[str]
     recent: set[str]  # Those that had been written since the run began.
     originals: dict[str, Seen]  # By their paths in the work dir.
+    has_noted: bool
 
 
 class Marks:
@@ -72,7 +74,7 @@ class Marks:
             return None
         tag, *lines = (line.replace("\x1f", "\n") for line in text.split("\n"))
         names, recent = {each[1:] for each in lines if each[:1] == "/"}, {each[2:] for each in lines if each[:1] == "+"}
-        return Mark(tag, time, names, recent, _originals_in(text))
+        return Mark(tag, time, names, recent, _originals_in(text), "=" in lines)
 
     def write_end(self, task: TaskState, names: Iterable[str], time: int) -> None:
         """For an attempt that was killed. The next would take all that its user has put there since for its own."""

@@ -11,6 +11,8 @@ from dispatcher.engine.session import Session
 from dispatcher.helpers import paths
 from dispatcher.model import Input
 
+_WRITTEN_AT_ONCE = 1 << 20  # A task may well have read a larger file when it was half written.
+
 
 class Resaving:
     """For one audit."""
@@ -24,7 +26,7 @@ class Resaving:
 
     def is_by_the_script(self, path: str, file: Input) -> bool:
         """An open run's script writes its files again as it starts again: the same, unless it reuses their names."""
-        return self._session.request.is_open and self._digests[path] <= {file.digest}
+        return self._session.request.is_open and file.size <= _WRITTEN_AT_ONCE and self._digests[path] <= {file.digest}
 
     @functools.cached_property
     def _times_of_jobs(self) -> BusyTimes:

@@ -197,7 +197,8 @@ class Decider:
         if has_flow and (old.is_unaudited or hashes.content(spec.flow.inputs) != hashes.content(old.spec.flow.inputs)):
             as_kept = as_kept._replace(flow=spec.flow._replace(inputs=old.spec.flow.inputs))
         is_the_scripts_business = self.request.lacks_its_script and old.is_done  # It may have written others since.
-        may_differ = old.doubts or ((key != old.key or has_flow) and not is_the_scripts_business)
+        is_written_under_it = self.request.is_open and old.is_unaudited and spec.inputs != old.spec.inputs
+        may_differ = old.doubts or ((key != old.key or has_flow or is_written_under_it) and not is_the_scripts_business)
         changes = self.edits.of(old, spec) if may_differ else _NO_CHANGES
         return _Case(old, key, phase, index, spec, as_kept, changes)
 
@@ -324,7 +325,8 @@ class Decider:
                 return case.replace(f"it never wrote {log.some(unwritten)}")
             self.incomplete += [paths.join(old.spec.folder, name) for name in unwritten]
         if reason := self.results.fault_in_own_files(old):
-            if not self._can_be_fetched(old):
+            was_written_through_a_link = not dict(old.rewrote).keys().isdisjoint(self.results.put_back(old))
+            if was_written_through_a_link or not self._can_be_fetched(old):
                 return case.replace(reason)
             self.uncollected.append(old.uid)
             case.phase = Phase.FINISHED

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 
 from dispatcher.engine.ledger.audit import EDITED_SINCE
-from dispatcher.engine.ledger.ledger import Kind, Ledger, Role
+from dispatcher.engine.ledger.ledger import Kind, Ledger, Role, is_as_hashed
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.session import Session
 from dispatcher.helpers import paths
@@ -31,7 +32,15 @@ class Results:
             # Every command in a folder appends to its logs.
             if fault := self._fault(task, paths.join(spec.folder, name), 0 if is_log else mtime):
                 return fault.format(name)
-        return ""
+        return next((f"{name} is as it was before the task rewrote it" for name in self.put_back(task)), "")
+
+    def put_back(self, task: TaskState) -> Iterator[str]:
+        """The outputs that are inputs too, and have got their old content back."""
+        results, rewritten = dict(task.files), dict(task.files if self._has_copies else task.rewrote)
+        for file in (each for each in task.spec.inputs if each.path in rewritten and results.get(each.path)):
+            status = status_of(path := f"{self._root}/{task.spec.folder}/{file.path}")
+            if status and status.st_mtime_ns != results[file.path] and is_as_hashed(path, [file]):
+                yield file.path
 
     def _made_in_place(self, task: TaskState) -> Files:
         """By a task whose result is all that it made. With copies, those are its files."""

@@ -87,6 +87,4 @@ def _doubts(
         ):
             yield spec, f"an earlier attempt may have added to {log.some(doubtful, 3)}", _TWICE
     if outdated:
-        log.warn(
-            f"{log.some(list(outdated), 3)} has changed since some tasks ran: their results are of the old content"
-        )
+        log.warn(f"{log.some(list(outdated), 3)} changed after some tasks ran: their results are of the old content")
