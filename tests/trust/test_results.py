@@ -232,7 +232,7 @@ def test_in_place_a_task_that_ran_while_one_of_its_inputs_was_away_runs_again(la
     assert lazy.read("t/out") == "AB"
 
 
-@pytest.mark.parametrize("holding", ["in-place", "copied"])
+@pytest.mark.parametrize("holding", ["in-place", "linked", "copied", "ssh", "store"])
 @pytest.mark.parametrize("outputs", [["*"], ["in", "kept"]])
 def test_an_input_that_is_also_an_output_repeats_its_task_when_put_back_and_not_when_touched(held, outputs):
     held.write("t/in", "v")

@@ -120,7 +120,7 @@ class Decider:
         self.edits = Edits(session, holding, products, self.scan.common)
         self.undeclared = Undeclared(session, holding, products)
         self.afresh = Afresh(session, holding, self.undeclared)
-        self.results = Results(session, ledger, products, holding.has_copies)
+        self.results = Results(session, holding, products)
         rivals = (task for task in unfinished if task not in circumstances.left_out)
         self.rivals = Rivals(rivals, elsewhere, self.request.options)
         settings = self.before.settings

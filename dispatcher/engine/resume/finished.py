@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
+from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.ledger.audit import EDITED_SINCE
-from dispatcher.engine.ledger.ledger import Kind, Ledger, Role, is_as_hashed
+from dispatcher.engine.ledger.ledger import Kind, Role, is_as_hashed
 from dispatcher.engine.resume.products import Products
 from dispatcher.engine.session import Session
 from dispatcher.helpers import paths
@@ -18,9 +19,10 @@ from dispatcher.record.values import Files
 class Results:
     """Its methods say what is wrong, if anything."""
 
-    def __init__(self, session: Session, ledger: Ledger, products: Products, has_copies: bool) -> None:
+    def __init__(self, session: Session, holding: Holding, products: Products) -> None:
         self._request, self._state, self._root = session.request, session.state, str(session.request.work_dir)
-        self._ledger, self._products, self._has_copies = ledger, products, has_copies
+        self._ledger, self._products, self._has_copies = holding.books.ledger, products, holding.has_copies
+        self._has_originals = holding.has_originals
         self._shared_faults: dict[int, str] = {}
 
     def fault_in_own_files(self, task: TaskState) -> str:
@@ -35,8 +37,8 @@ class Results:
         return next((f"{name} is as it was before the task rewrote it" for name in self.put_back(task)), "")
 
     def put_back(self, task: TaskState) -> Iterator[str]:
-        """The outputs that are inputs too, and have got their old content back."""
-        results, rewritten = dict(task.files), dict(task.files if self._has_copies else task.rewrote)
+        """Outputs that are inputs too, and have their old content back. A copy comes home only if it differs."""
+        results, rewritten = dict(task.files), dict(task.rewrote if self._has_originals else task.files)
         for file in (each for each in task.spec.inputs if each.path in rewritten and results.get(each.path)):
             status = status_of(path := f"{self._root}/{task.spec.folder}/{file.path}")
             if status and status.st_mtime_ns != results[file.path] and is_as_hashed(path, [file]):

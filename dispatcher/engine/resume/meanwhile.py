@@ -52,7 +52,7 @@ def edits_of(session: Session, holding: Holding, task: TaskState) -> list[str]:
 
 def has_lost_a_file(session: Session, holding: Holding, task: TaskState) -> bool:
     """Of a result that is home."""
-    results = Results(session, holding.books.ledger, Products(session, holding, [task]), holding.has_copies)
+    results = Results(session, holding, Products(session, holding, [task]))
     return bool(results.fault_in_own_files(task))
 
 
