@@ -66,7 +66,8 @@ def test_a_wide_task_waits_only_for_those_that_had_started(lab, pool):
 def test_cpu_tasks_pass_gpu_tasks_that_wait(lab, pool):
     """The first GPU task ends only once three CPU tasks have run side by side."""
     on_gpu = [task(lab, f"g{i}", gpus=1, body=seen(lab, "-c0")) for i in range(5)]
-    on_cpu = [task(lab, f"c{i}", 1, body="; ".join(seen(lab, f"+c{n}") for n in range(3))) for i in range(3)]
+    all_have_started = "; ".join(seen(lab, f"+{name}") for name in ("g0", "c0", "c1", "c2"))
+    on_cpu = [task(lab, f"c{i}", 1, body=all_have_started) for i in range(3)]
     lab.run([*on_gpu, *on_cpu], {**ONE_JOB, "gpu_per_node": 1, "pool": pool, "task_timeout": 30}, {"retry_count": 0})
     assert max(map(len, moments(lab))) == 4
 

@@ -109,7 +109,7 @@ def test_cancel_and_clean_reach_all_and_name_the_one_that_is_away(lab, relay):
     assert {job["machine"] for job in sites.status(lab)["jobs"] if job["name"] in lab.state.live} == {"cluster"}
     relay.refusing = False
     lab.cli("cancel", "work")
-    assert not queued(lab)
+    until(lambda: not queued(lab))  # Slurm lists a job for a moment after its script has ended.
     cut(relay)
     assert "cluster" in lab.cli("clean", "work", status=3).stderr
     assert not list(lab.remote.glob("desk/d*"))
