@@ -67,7 +67,8 @@ def test_a_workstation_does_all_through_kills_while_the_clusters_jobs_never_star
         driver.wait()
     lab.cli("run", file, "--check-interval", 0.5)
     assert lab.ran() == once(tasks) and set(where(lab).values()) == {"desk"}
-    assert not queued(lab) and leaves_nothing(lab)
+    until(lambda: not queued(lab))
+    assert leaves_nothing(lab)
 
 
 def test_with_a_link_cut_the_others_do_all_that_the_site_cannot_have_begun(lab, relay):

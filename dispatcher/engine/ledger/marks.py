@@ -12,7 +12,7 @@ import math
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from dispatcher.contexts.base import ShellContext
@@ -55,6 +55,16 @@ class Mark(NamedTuple):
     recent: set[str]  # Those that had been written since the run began.
     originals: dict[str, Seen]  # By their paths in the work dir.
     has_noted: bool
+
+
+class Attempt(NamedTuple):
+    span: Span
+    before: set[str] | None  # The names in its scope. None if its job left no marks.
+    after: set[str]
+    recent: set[str] | None = None  # Those that had been written since the run began, if its job has said.
+    is_whole: bool = True  # Its job has said when it ended.
+    originals: Mapping[str, Seen] = {}
+    has_noted: bool = False  # Without GNU find, its job cannot.
 
 
 class Marks:
