@@ -4,7 +4,7 @@
 # A mark has the task's tag, and then a line for each file and folder: `/` and its name, with 0x1f for a line break. Its
 # own time says when that was, by the clock of the disk. It covers $_dp_scope, which is `.` or, in a folder that tasks
 # share, the patterns that are this one's alone. Making one takes only built-ins.
-# Owns: _dp_marks (the path that the task's marks begin with), _dp_glob_options.
+# Owns: _dp_marks (the path that the task's marks begin with), _dp_glob_options, _dp_can_note.
 
 _dp_note_glob_options() { _dp_glob_options=$(shopt -p dotglob nullglob failglob nocaseglob; shopt -po noglob); }
 
@@ -16,7 +16,9 @@ _dp_mark() { { echo "$_dp_tag"; _dp_list_scope "$2"; } 2>/dev/null >|"$_dp_marks
 # A line `=` says that this `find` can tell.
 _dp_mark_originals() {
     local -x _DP_FROM=$_dp_run/manifest.json
-    PATH=$_dp_path find / -maxdepth 0 -printf '=\n' 2>/dev/null >>"$_dp_marks.end" || return 0
+    : "${_dp_can_note:=$(PATH=$_dp_path find / -maxdepth 0 -printf yes 2>/dev/null || echo no)}"
+    [[ $_dp_can_note == yes ]] || return 0
+    echo = 2>/dev/null >>"$_dp_marks.end"
     _dp_find "$_dp_tree" '-printf "=%T@ %p\n" -newer "$_DP_FROM" -size -1025k -exec sha256sum {} +' \
         "${_dp_originals[@]}" 2>/dev/null >>"$_dp_marks.end"
 }

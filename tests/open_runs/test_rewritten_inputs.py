@@ -44,6 +44,19 @@ def test_a_file_may_be_rewritten_once_the_results_of_its_readers_are_home(held, 
     assert loop(held, "XY", on_change="keep") == "XY"
 
 
+def test_keep_answers_the_question_that_was_asked_and_lets_no_later_change_pass(lab):
+    lab.write("model", "A")
+    helper = lab.write("t/helper.sh", ":")
+    other = Task(f"sh {helper}; {lab.note('t')}; {lab.gate()}; touch out", "t", [], ["out"])
+    with pytest.raises(ChangeError, match="helper"), opened(lab) as run:
+        run.submit(reader(lab, "r0")).result()
+        run.submit(other)
+        lab.wait_for("t")
+        lab.write("t/helper.sh", ": edited")
+        lab.open()
+    assert loop(lab, "B", on_change="keep") == "B"
+
+
 @pytest.mark.parametrize("holding", ["in-place", "copied"])
 def test_so_may_a_common_file(held):
     for _ in range(2):

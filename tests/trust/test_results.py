@@ -201,6 +201,7 @@ def test_an_input_that_is_edited_after_it_was_sent_ends_the_run_with_a_question(
     lab.open()
     assert f"{name.removeprefix('t/')} changed during the run" in driver.communicate()[0]
     assert (driver.returncode, lab.read("t/out")) == (2, "t")
+    assert "its tasks are done, but it ended with an error or a question" in lab.cli("status", lab.work).stdout
 
 
 def test_in_place_an_input_that_was_put_back_from_a_backup_is_read_again(lazy):

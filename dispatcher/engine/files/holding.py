@@ -12,8 +12,8 @@ from dispatcher.engine.files import checkpoints
 from dispatcher.engine.files.originals import Originals
 from dispatcher.engine.files.supplies import Supplies
 from dispatcher.engine.ledger.books import Books
-from dispatcher.engine.ledger.marks import MOST_NOTED
-from dispatcher.engine.rules import pipeline, pools
+from dispatcher.engine.ledger.noting import patterns_to_note
+from dispatcher.engine.rules import pools
 from dispatcher.engine.session import Session, growing, until_next_admission
 from dispatcher.engine.target import Target
 from dispatcher.helpers import paths
@@ -59,17 +59,10 @@ class Holding:
             given=tuple(each.path for each in given),
             sent_before=self._names_sent(task) if has_run_here else (),
             shared_logs=self._shared_logs_of(spec) if spec.folder in session.shared_folders else (),
-            originals=self._originals_to_note(task) if self.has_originals else (),
+            originals=patterns_to_note(session, task) if self.has_originals else (),
             supply=self.supplies.of(task),
             keeps_all=session.request.wants_all_of(task.spec),
         )
-
-    def _originals_to_note(self, task: TaskState) -> tuple[str, ...]:
-        """For the audit. Marks cover its own folder, but not what an open run's script writes after the run began."""
-        request, state, spec = self._session.request, self._session.state, task.spec
-        common = request.forward_common if len(state.trees[task.tree].common) <= MOST_NOTED else ()
-        own = (paths.pattern_in(spec.folder, each) for each in spec.forward) if request.is_open else ()
-        return (*common, *(each.path for each in pipeline.outer_inputs(state, task)), *own)
 
     def _shared_logs_of(self, spec: TaskSpec) -> tuple[str, ...]:
         """But for one that its command reads, and so must find up to date."""

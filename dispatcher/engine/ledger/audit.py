@@ -98,7 +98,7 @@ class Audit:
             self._look_at_folder(task, attempt, made, rewrote)
         if not attempt.is_whole and not is_prompt:  # Its user may have added these after the kill.
             doubts.update((name, time) for name, time in made.items() if time and _is_only_read(spec, name))
-        judge.of(task, attempt, common, rewrote, doubts)
+        judge.of(task, attempt, common, is_in_place, rewrote, doubts)
         unit = self._unit_of(task, {**dict(task.made), **made, **rewrote}) if is_in_place and not task.is_done else ()
         return Finding(tuple(made.items()), tuple(rewrote.items()), tuple(doubts.items()), unit)
 

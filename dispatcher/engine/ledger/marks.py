@@ -25,7 +25,6 @@ from dispatcher.helpers.shared_disk import status_of
 from dispatcher.record.rows import JobState, TaskState
 from dispatcher.script import layout
 
-MOST_NOTED = 100  # Common inputs. For a job to look at more after each task would cost too much.
 _SECOND = 10**9
 _UNHEARD_FOR = 90 * _SECOND  # A job that is alive writes to its heartbeat more often.
 _TIME = re.compile(r"^=(\d+)\.(\d{9})\d* (.+)", re.M)

@@ -6,12 +6,14 @@ import functools
 import math
 import os
 import posixpath
+import stat
 from collections import defaultdict
 from collections.abc import Sequence
 
 from dispatcher.engine.ledger.digests import is_untouched
 from dispatcher.engine.ledger.ledger import is_as_hashed
-from dispatcher.engine.ledger.marks import MOST_NOTED, Attempt, BusyTimes, Marks
+from dispatcher.engine.ledger.marks import Attempt, BusyTimes, Marks
+from dispatcher.engine.ledger.noting import can_be_noted, noted_beyond
 from dispatcher.engine.ledger.scopes import Scopes
 from dispatcher.engine.session import Session
 from dispatcher.helpers import paths, shared_disk
@@ -38,26 +40,28 @@ class InputJudge:
         task: TaskState,
         attempt: Attempt,
         beyond: Sequence[Input],
+        is_in_place: bool,
         rewrote: dict[str, int],
         doubts: dict[str, int],
     ) -> None:
         """Adds to `rewrote` and `doubts`. `beyond` are the touched inputs that are common, or outside its folder."""
-        spec, is_in_place = task.spec, self._marks.was_in_place(task)
+        spec = task.spec
         for file in (each for each in spec.inputs if each.digest):
             status = status_of(f"{self._root}/{spec.folder}/{file.path}")
             if status is None:
                 if is_in_place and file.path not in attempt.after and file.path in (attempt.before or [file.path]):
                     rewrote[file.path] = GONE
-            elif is_untouched(file, status):
-                continue
-            elif is_in_place and self._was_not_in_its_folder(task, attempt, file.path):
+            elif self._was_away(task, attempt, file.path, is_in_place) or self._was_swapped(
+                spec, attempt, file, status
+            ):
                 doubts[file.path] = _MISREAD
-            else:
+            elif not is_untouched(file, status):
                 self._judge_own(task, attempt, file, status, rewrote, doubts)
-        for file in beyond:
+        noted = noted_beyond(self._state, task) if attempt.has_noted else []
+        for file in dict.fromkeys([*beyond, *(each for each in noted if self._may_have_been_swapped(attempt, each))]):
             name, status = posixpath.relpath(file.path, spec.folder), status_of(f"{self._root}/{file.path}")
             if status and not _says_that_it_writes(spec, name):
-                doubt = self._doubt_beyond(task, attempt, file, name, status)
+                doubt = self._doubt_beyond(task, attempt, file, name, status, file in noted)
                 doubts.update([] if doubt is None else [(name, doubt)])
 
     def _judge_own(
@@ -100,10 +104,10 @@ class InputJudge:
                 doubts[name] = _MISREAD
 
     def _doubt_beyond(
-        self, task: TaskState, attempt: Attempt, file: Input, name: str, status: os.stat_result
+        self, task: TaskState, attempt: Attempt, file: Input, name: str, status: os.stat_result, was_looked_for: bool
     ) -> int | None:
         spec, span, time, seen = task.spec, attempt.span, status.st_mtime_ns, attempt.originals.get(file.path)
-        is_touched_since, is_rewritten = status.st_ctime_ns > span.end, not is_same_time(file.mtime, time)
+        is_touched_since, is_rewritten = self._was_moved_since(attempt, file.path), not is_same_time(file.mtime, time)
         if is_touched_since and self._was_left_as_hashed(spec, attempt, name, file.path, file):
             return None
         if not is_as_hashed(f"{self._root}/{file.path}", [file]):
@@ -112,7 +116,7 @@ class InputJudge:
             return time if span.holds(status) and not _is_a_script(spec, name) else _MISREAD
         if seen and seen.digest not in ("", file.digest):
             return _MISREAD
-        if not seen and is_touched_since and self._would_have_noted(task, attempt, file):
+        if not seen and is_touched_since and was_looked_for:
             return _MISREAD  # It was away.
         if is_rewritten and self._times_of_jobs.of_any_job(status):
             return None
@@ -136,16 +140,49 @@ class InputJudge:
             self._request.is_open and file.size <= _WRITTEN_AT_ONCE and self._digests[path] <= {file.digest}
         )
 
-    def _was_not_in_its_folder(self, task: TaskState, attempt: Attempt, name: str) -> bool:
-        """Neither at its start nor at its end. Marks follow no link."""
+    def _was_away(self, task: TaskState, attempt: Attempt, name: str, is_in_place: bool) -> bool:
+        """One of its own, which is back. If it was there at the start, the task may have removed it."""
+        path = paths.join(task.spec.folder, name)
+        if attempt.has_noted and can_be_noted(path):  # A name of which nothing was noted is a link that led nowhere.
+            is_missing = path not in attempt.originals and (name in attempt.after or name not in (attempt.before or ()))
+        else:
+            is_missing = is_in_place and self._is_in_no_mark(task, attempt, name)
+        return is_missing and self._was_moved_since(attempt, path)
+
+    def _is_in_no_mark(self, task: TaskState, attempt: Attempt, name: str) -> bool:
+        """Although they would have it. Marks follow no link."""
         if attempt.before is None or name in attempt.before or name in attempt.after:
             return False
         ways = (f"{self._root}/{task.spec.folder}/{way}" for way in paths.above(name))
         return attempt.is_whole and self._scopes.is_alone(task) and not any(map(shared_disk.is_link, ways))
 
-    def _would_have_noted(self, task: TaskState, attempt: Attempt, file: Input) -> bool:
-        has_few = len(self._state.trees[task.tree].common) <= MOST_NOTED
-        return attempt.has_noted and (has_few or file in task.spec.flow.inputs)
+    def _was_swapped(self, spec: TaskSpec, attempt: Attempt, file: Input, status: os.stat_result) -> bool:
+        """One of its own: its job saw neither the file that was hashed nor the one that is there now."""
+        seen = attempt.originals.get(path := paths.join(spec.folder, file.path))
+        return (
+            seen is not None
+            and not is_same_time(seen.mtime, status.st_mtime_ns)
+            and not self._was_left_as_hashed(spec, attempt, file.path, path, file)
+            and not (_says_that_it_writes(spec, file.path) or paths.covers(self._request.backward_common, path))
+            and self._was_moved_since(attempt, path)
+        )
+
+    def _may_have_been_swapped(self, attempt: Attempt, file: Input) -> bool:
+        """One beyond its folder."""
+        seen = attempt.originals.get(file.path)
+        if (seen and is_same_time(seen.mtime, file.mtime)) or paths.covers(self._request.backward_common, file.path):
+            return False
+        return self._was_moved_since(attempt, file.path)
+
+    def _was_moved_since(self, attempt: Attempt, path: str) -> bool:
+        """Or touched, or reached by a new link. A folder whose two times are alike has only had its entries changed."""
+        ways = [f"{self._root}/{way}" for way in (path, *paths.above(path)) if way != "."]
+        found = [status_of(ways[0]), *(status_of(way, follow_links=False) for way in ways)]
+        return any(
+            each.st_ctime_ns > attempt.span.end
+            for each in found
+            if each and not (stat.S_ISDIR(each.st_mode) and each.st_ctime_ns == each.st_mtime_ns)
+        )
 
     @functools.cached_property
     def _times_of_jobs(self) -> BusyTimes:

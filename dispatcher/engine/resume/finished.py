@@ -38,7 +38,8 @@ class Results:
 
     def put_back(self, task: TaskState) -> Iterator[str]:
         """Outputs that are inputs too, and have their old content back. A copy comes home only if it differs."""
-        results, rewritten = dict(task.files), dict(task.rewrote if self._has_originals else task.files)
+        results = dict(task.files)
+        rewritten = dict(task.rewrote) if self._has_originals else results
         for file in (each for each in task.spec.inputs if each.path in rewritten and results.get(each.path)):
             status = status_of(path := f"{self._root}/{task.spec.folder}/{file.path}")
             if status and status.st_mtime_ns != results[file.path] and is_as_hashed(path, [file]):
