@@ -321,6 +321,8 @@ def _make_folder(path: str, mode: int) -> None:
     try:
         os.mkdir(path, mode)
     except (FileExistsError, FileNotFoundError):
+        if shared_disk.is_link(path):  # An earlier attempt has put it there, and the inputs must not go where it leads.
+            os.unlink(path)
         make_folders(path, mode)
 
 

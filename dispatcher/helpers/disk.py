@@ -118,9 +118,13 @@ def reflink(source: int, target: int) -> bool:
     return True
 
 
+_SPREAD = 10**18 + 9  # Inodes that are close must not make up for times that are.
+
+
 def stamp_of(status: os.stat_result) -> int:
     # With the change time too: `cp -p` and `touch -r` put an old modification time on new content.
-    return status.st_mtime_ns + status.st_ctime_ns
+    # With the inode: files that were written in one tick have the same times, and a link or `mv` may exchange them.
+    return (status.st_mtime_ns + status.st_ctime_ns + status.st_ino * _SPREAD) % 2**63
 
 
 def digest_of(hasher: hashlib._Hash) -> str:

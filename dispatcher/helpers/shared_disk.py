@@ -92,6 +92,18 @@ def is_link(path: str | Path) -> bool:
     return (found := status_of(path, follow_links=False)) is not None and stat.S_ISLNK(found.st_mode)
 
 
+def on_the_way_to(path: str) -> Iterator[os.stat_result]:
+    """Of the file, and of each folder and link that leads to it."""
+    ways = [path, *_above(path)] if status_of(path) else []  # Then no link leads in a circle.
+    for way in ways:
+        if found := status_of(way, follow_links=False):
+            yield found
+            if stat.S_ISLNK(found.st_mode):
+                with contextlib.suppress(OSError):
+                    behind = os.path.join(os.path.dirname(way), os.readlink(way)).rstrip("/")
+                    ways += [each for each in (behind, *_above(behind)) if each not in ways]
+
+
 def _above(path: str) -> Iterator[str]:
     while (folder := os.path.dirname(path)) != path:
         yield folder or "."

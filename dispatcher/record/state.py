@@ -81,6 +81,7 @@ class State(msgspec.Struct, dict=True, eq=False):
     common_files: dict[str, int] = {}
     shared_parts: list[Files] = msgspec.field(default_factory=lambda: [()])  # See `Part.maybe`.
     byproducts: dict[str, int] = {}  # What jobs wrote among the inputs, outside any task's own folder.
+    made_executable: dict[str, str] = {}  # Inputs that a job has given that right, with their digests.
     notices: dict[str, tuple[Input, ...]] = {}  # Lists of noticed files and values, by a digest of their content.
     arrived: dict[str, int] = {}  # Large files of an unfinished download.
 

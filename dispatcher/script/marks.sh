@@ -80,11 +80,23 @@ _dp_changed_since() (
             fi
         done
         # `mv` and `cp -p` leave an old modification time.
-        _dp_find "$_dp_tree/$_dp_dir" '-cnewer "$_DP_FROM" ! -cnewer "$_DP_UNTIL" -print' "${_dp_scope[@]}" |
-            sed 's|^[./]*/|/|' | grep -axFf "$_DP_FROM"
+        {
+            _dp_find "$_dp_tree/$_dp_dir" '-cnewer "$_DP_FROM" ! -cnewer "$_DP_UNTIL" -print' "${_dp_scope[@]}"
+            _dp_moved_since "$1"
+        } | sed 's|^[./]*/|/|' | grep -axFf "$_DP_FROM"
     } 2>/dev/null | while IFS= read -r name; do
         _dp_is_among "$name" "$_dp_out" "$_dp_err" || [[ $name == */__pycache__/* ]] || printf '%s\n' "${name#/}"
     done
+)
+
+# _dp_moved_since MARK: those of its links that are new, and folders that were moved. What they lead to keeps its times.
+_dp_moved_since() (
+    cd "$_dp_tree/$_dp_dir" || exit
+    _dp_names_in "$1" | while IFS= read -r name; do
+        name=.${name//$'\037'/$'\n'}
+        [[ -L $name || -d $name ]] && printf '%s\0' "$name"
+    done | xargs -0 "$BASH" -c '((!$#)) || exec find "$@" -prune -cnewer "$_DP_FROM" ! -cnewer "$_DP_UNTIL" \
+        \( -type l -o ! -newer "$_DP_FROM" \) -print' find
 )
 
 # _dp_go_back_to MARK NAME...: set aside what came between that mark and `end`, but for those names.

@@ -1,5 +1,6 @@
 """An attempt starts afresh or goes on, never half of each."""
 
+import contextlib
 import os
 
 import pytest
@@ -30,6 +31,27 @@ def test_a_retry_reads_its_input_as_it_was(held):
     held.write("t/n", "21\n")
     held.run([Task(f"{DOUBLES}; {FAILS_ONCE}", "t", ["n"], ["n"])])
     assert held.read("t/n") == "42\n"
+
+
+def test_in_place_inputs_that_the_command_exchanges_by_name_are_put_back(lazy):
+    lazy.write("t/x", "1")
+    lazy.write("t/y", "2")
+    lazy.run([Task(f"cat x >out; sleep 0.05; mv x z; mv y x; mv z y; {FAILS_ONCE}", "t", ["x", "y"], ["out"])])
+    assert lazy.read("t/out") == "1"
+
+
+@pytest.mark.parametrize("holding", ["in-place", "linked", "copied", "ssh"])
+@pytest.mark.parametrize(
+    "change", ["ln -sf ../b/f a/f", "mv a/f x; mv b/f a/f; mv x b/f", "mv a x; mv b a; mv x b", "rm -r a; ln -s b a"]
+)
+def test_a_retry_never_finds_its_inputs_as_the_last_attempt_has_arranged_them(held, change):
+    held.write("t/a/f", "1")
+    held.write("t/b/f", "2")
+    held.write("t/run.sh", f"cat a/f >out; sleep 0.05; {change}; [ $DISPATCHER_ATTEMPT != 1 ]")
+    refusal = pytest.raises(TasksFailedError, match="not tried again")
+    with refusal if held.machine["context_type"] == "LazyLocal" else contextlib.nullcontext():
+        held.run([Task("sh run.sh", "t", ["a", "b", "run.sh"], ["out"])])
+    assert held.read("t/out") == "1"
 
 
 @on_a_disk

@@ -99,3 +99,23 @@ def test_a_plot_that_is_drawn_again_after_each_result_is_no_change(lazy):
         lazy.write("t/notes.md", text)
         lazy.run(tasks)
     assert lazy.ran() == {"t": 3}
+
+
+@pytest.mark.parametrize("has_steps", [False, True])
+def test_a_script_that_is_edited_between_two_attempts_asks_if_the_second_builds_on_the_first(lazy, has_steps):
+    lazy.write("helper.sh", "echo 1")
+    first = "[ -e first ] || sh ../helper.sh >first"
+    wait = f"[ $DISPATCHER_ATTEMPT != 1 ] || {{ {lazy.note('read')}; {lazy.gate()}; sleep 0.05; exit 1; }}"
+    steps = [first, f"{wait}; sh ../helper.sh | cat first - >out"]
+    task = (
+        Task(steps, "t", [], ["out"])
+        if has_steps
+        else Task("; ".join(steps), "t", [], ["out"], checkpoint_files=["first"])
+    )
+    driver = lazy.drive(lazy.file([task]))
+    lazy.wait_for("read")
+    lazy.write("helper.sh", "echo 2")
+    lazy.open()
+    assert "helper.sh (not declared) changed during the run" in driver.communicate()[0]
+    lazy.run([task], on_change="rerun")
+    assert lazy.read("t/out") == "2\n2\n"

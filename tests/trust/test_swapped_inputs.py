@@ -12,6 +12,12 @@ pytestmark = pytest.mark.parametrize("holding", ["in-place", "linked"])
 PLACES = pytest.mark.parametrize("place", ["own", "outside", "common"])
 
 
+def exchange(one, other):
+    aside = one.rename(one.with_name("between"))
+    other.rename(one)
+    aside.rename(other)
+
+
 class Study:
     """One task that reads d/e/a, and whose job waits before it."""
 
@@ -78,6 +84,52 @@ def test_so_does_one_that_ran_while_a_link_led_elsewhere(held, place):
     link.unlink()
     link.symlink_to(aside)
     assert study.finish()[0] == "right"
+
+
+@PLACES
+@pytest.mark.parametrize("swapped", ["v1", "current"])
+def test_so_does_one_that_ran_while_something_behind_a_link_was_swapped(held, place, swapped):
+    study, root = Study(held, place), held.root
+    study.put(root / "v2/a", "wrong", mtime=10**9)
+    (study.top / "d/e").rename(root / "v1")
+    (root / "current").symlink_to("v1")
+    (study.top / "d/e").symlink_to(os.path.relpath(root / "current", study.top / "d"))
+    study.begin()
+    exchange(root / swapped, root / "v2")
+    let_jobs_end(held)
+    exchange(root / swapped, root / "v2")
+    assert study.finish()[0] == "right"
+
+
+@PLACES
+def test_so_does_one_whose_input_was_moved_away_after_its_start(held, place):
+    study = Study(held, place)
+    study.options["resources"] = {}
+    study.tasks[0].command = f"{held.note('set-up')}; {held.gate()}; {study.tasks[0].command}"
+    study.begin()
+    (study.top / "d/e/a").rename(held.root / "aside")
+    let_jobs_end(held)
+    (held.root / "aside").rename(study.top / "d/e/a")
+    assert study.finish()[0] == "right"
+
+
+def test_two_inputs_with_the_same_size_and_times_are_told_apart(held):
+    one, other = held.work / "t/d/a", held.root / "d/a"
+    for _ in range(1000):
+        held.write("t/d/a", "1")
+        Study.put(other, "2", mtime=10**9)
+        for each in (one, other):
+            os.utime(each, (10**9, 10**9))
+        if one.stat().st_ctime_ns == other.stat().st_ctime_ns:
+            break
+    else:
+        pytest.skip("this disk gives each change a time of its own")
+    time.sleep(2.1)  # Until its whole seconds are trusted.
+    tasks = [Task("cat d/a >out", "t", ["d"], ["out"])]
+    held.run(tasks)
+    exchange(one.parent, other.parent)
+    held.run(tasks)
+    assert held.read("t/out") == "2"
 
 
 @PLACES

@@ -44,7 +44,8 @@ class Audit:
                 touched[task.tree] = self._touched(self._session.state.trees[task.tree].common)
             outer = self._touched(pipeline.outer_inputs(self._session.state, task))
             findings[task] = self._examine(task, attempt, [*touched.get(task.tree, ()), *outer], judge, is_prompt)
-            entries += self._noticer.at_its_start(task, attempt.span.start, attempt.before)
+            began = self.start_of(task) or attempt.span.start  # It may have built on an earlier attempt.
+            entries += self._noticer.at_its_start(task, began, attempt.before)
             was_killed = not attempt.is_whole and attempt.before is not None
             if was_killed and self._marks.was_in_place(task) and self._session.record.writable:
                 self._marks.write_end(task, attempt.after, min(int(attempt.span.end), self._latest(task, attempt)))

@@ -154,11 +154,17 @@ class BusyTimes:
         self._live_since = min((each.start for each in in_order if each.end == math.inf), default=math.inf)
 
     def of_a_past_job(self, status: os.stat_result) -> bool:
-        times = ((time, bisect.bisect_right(self._starts, time)) for time in (status.st_mtime_ns, status.st_ctime_ns))
-        return any(begun and time <= self._ends[begun - 1] for time, begun in times)
+        return self._was_at_work(status.st_mtime_ns) or self._was_at_work(status.st_ctime_ns)
 
     def of_any_job(self, status: os.stat_result) -> bool:
-        return status.st_ctime_ns >= self._live_since or self.of_a_past_job(status)
+        return self.holds(status.st_ctime_ns) or self._was_at_work(status.st_mtime_ns)
+
+    def holds(self, time: int) -> bool:
+        return time >= self._live_since or self._was_at_work(time)
+
+    def _was_at_work(self, time: int) -> bool:
+        begun = bisect.bisect_right(self._starts, time)
+        return bool(begun) and time <= self._ends[begun - 1]
 
 
 def _slack(time: float | None) -> float:

@@ -8,7 +8,7 @@ import os
 import posixpath
 import stat
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from dispatcher.engine.ledger.digests import is_untouched
 from dispatcher.engine.ledger.ledger import is_as_hashed
@@ -51,7 +51,7 @@ class InputJudge:
             if status is None:
                 if is_in_place and file.path not in attempt.after and file.path in (attempt.before or [file.path]):
                     rewrote[file.path] = GONE
-            elif self._was_away(task, attempt, file.path, is_in_place) or self._was_swapped(
+            elif self._was_away(task, attempt, file, status, is_in_place) or self._was_swapped(
                 spec, attempt, file, status
             ):
                 doubts[file.path] = _MISREAD
@@ -94,6 +94,8 @@ class InputJudge:
                 rewrote.update([] if is_same else [(name, status.st_mtime_ns)])
             else:
                 doubts[name] = status.st_mtime_ns
+        elif not is_same and any(attempt.span.start <= time <= attempt.span.end for time in self._moves_of(path)):
+            doubts[name] = status.st_mtime_ns
         elif status.st_ctime_ns < attempt.span.start:
             doubts.update([] if is_same or name in dict(task.rewrote) else [(name, _MISREAD)])
         elif not self._was_left_as_hashed(spec, attempt, name, path, file):
@@ -140,11 +142,17 @@ class InputJudge:
             self._request.is_open and file.size <= _WRITTEN_AT_ONCE and self._digests[path] <= {file.digest}
         )
 
-    def _was_away(self, task: TaskState, attempt: Attempt, name: str, is_in_place: bool) -> bool:
-        """One of its own, which is back. If it was there at the start, the task may have removed it."""
-        path = paths.join(task.spec.folder, name)
-        if attempt.has_noted and can_be_noted(path):  # A name of which nothing was noted is a link that led nowhere.
-            is_missing = path not in attempt.originals and (name in attempt.after or name not in (attempt.before or ()))
+    def _was_away(
+        self, task: TaskState, attempt: Attempt, file: Input, status: os.stat_result, is_in_place: bool
+    ) -> bool:
+        """One of its own, which was not there at the end and is back."""
+        name, path = file.path, paths.join(task.spec.folder, file.path)
+        if attempt.before is not None and name in attempt.before and name not in attempt.after:
+            # The task may have removed it. Then a neighbour, or an open run's script, may well bring it back.
+            is_written_again = self._request.is_open and not is_same_time(file.mtime, status.st_mtime_ns)
+            is_missing = is_in_place and attempt.is_whole and self._scopes.is_alone(task) and not is_written_again
+        elif attempt.has_noted and can_be_noted(path):
+            is_missing = path not in attempt.originals
         else:
             is_missing = is_in_place and self._is_in_no_mark(task, attempt, name)
         return is_missing and self._was_moved_since(attempt, path)
@@ -175,14 +183,13 @@ class InputJudge:
         return self._was_moved_since(attempt, file.path)
 
     def _was_moved_since(self, attempt: Attempt, path: str) -> bool:
-        """Or touched, or reached by a new link. A folder whose two times are alike has only had its entries changed."""
-        ways = [f"{self._root}/{way}" for way in (path, *paths.above(path)) if way != "."]
-        found = [status_of(ways[0]), *(status_of(way, follow_links=False) for way in ways)]
-        return any(
-            each.st_ctime_ns > attempt.span.end
-            for each in found
-            if each and not (stat.S_ISDIR(each.st_mode) and each.st_ctime_ns == each.st_mtime_ns)
-        )
+        return any(time > attempt.span.end for time in self._moves_of(path))
+
+    def _moves_of(self, path: str) -> Iterator[int]:
+        """When it, or what leads to it, was last touched. A folder whose two times are alike has only other entries."""
+        for each in shared_disk.on_the_way_to(f"{self._root}/{path}"):
+            if not (stat.S_ISDIR(each.st_mode) and each.st_ctime_ns == each.st_mtime_ns):
+                yield each.st_ctime_ns
 
     @functools.cached_property
     def _times_of_jobs(self) -> BusyTimes:

@@ -120,6 +120,8 @@ class Edits:
             is_explained = what.kind is Kind.ABSENT and (what.writing is not None or self._to_be_made.covers(path))
             is_let_off = self._request.allows_absent and _leaves_no_match(listed, all_now, name)
             found.edited += [] if is_explained or is_let_off or paths.is_cache(name) else [name]
+        elif before and self._products.was_only_made_executable(task, path, before, file):
+            return
         elif before and (what.is_own or self._products.is_a_common_output(path, what) or (is_by_ours and not task)):
             found.rewritten.append(name)
         elif what.kind is Kind.OTHERS and ((not before and is_only_swept_in(listed, name)) or self._is_tolerated(task)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import os
 from collections.abc import Iterable
@@ -15,8 +16,8 @@ from dispatcher.engine.session import Session
 from dispatcher.helpers import paths
 from dispatcher.helpers.paths import CATCH_ALLS
 from dispatcher.helpers.shared_disk import status_of
-from dispatcher.model import TaskSpec
-from dispatcher.record.entries import Byproducts, Entry
+from dispatcher.model import Input, TaskSpec
+from dispatcher.record.entries import Byproducts, Entry, MadeExecutable
 from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Phase, StaleOutputs
 
@@ -30,9 +31,11 @@ class Products:
         self._books, self._ledger, self._ours = holding.books, holding.books.ledger, ours
         self._session = session
         self._byproducts: dict[str, int] = {}
+        self._made_executable: dict[str, str] = {}
 
     def entries(self) -> list[Entry]:
-        return [Byproducts(self._byproducts)] if self._byproducts else []
+        found: list[Entry] = [Byproducts(self._byproducts)] if self._byproducts else []
+        return [*found, MadeExecutable(self._made_executable)] if self._made_executable else found
 
     def is_ours(self, task: TaskState | None) -> bool:
         return task is not None and (self._session.has_admitted(task) or task in self._versions_of_ours)
@@ -101,6 +104,24 @@ class Products:
     def may_be_a_jobs(self, path: str) -> bool:
         status = status_of(os.path.join(self._request.work_dir, path)) if self._is_within_reach(path) else None
         return status is not None and self.busy.of_any_job(status)
+
+    def was_only_made_executable(self, task: TaskState | None, path: str, before: Input, now: Input) -> bool:
+        """By a job, as in `chmod +x run.sh; ./run.sh`. If its user has done it, the task may have failed to run it."""
+        if not (self._holding.has_originals and now.executable and now.digest == before.digest):
+            return False
+        if self._state.made_executable.get(path) == now.digest:
+            return True
+        time = status.st_ctime_ns if (status := status_of(f"{self._request.work_dir}/{path}")) else 0
+        is_in_its_attempt = task and task.attempt and task.attempt.may_have_written(time)
+        if is_a_jobs := bool(is_in_its_attempt or self._is_chmod_called) and self.busy.holds(time):
+            self._made_executable[path] = now.digest
+        return is_a_jobs
+
+    @functools.cached_property
+    def _is_chmod_called(self) -> bool:
+        set_up = (line for each in self._request.all_resources.values() for line in each.prepend_script)
+        steps = (step for task in self._state.listed for step in task.spec.steps)
+        return any("chmod" in each for each in itertools.chain(set_up, steps))
 
     def _is_within_reach(self, path: str) -> bool:
         """Of jobs. An absolute path is one outside the work dir."""

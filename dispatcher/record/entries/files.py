@@ -165,6 +165,13 @@ class Byproducts(Entry):
         state.byproducts.update(self.files)
 
 
+class MadeExecutable(Entry):
+    digests: dict[str, str]
+
+    def apply(self, state: State) -> None:
+        state.made_executable.update(self.digests)
+
+
 class PartsCleared(Entry):
     """These common outputs have been set aside, so they hold nobody's part."""
 
