@@ -34,8 +34,8 @@ def test_a_retry_reads_its_input_as_it_was(held):
 
 
 def test_in_place_inputs_that_the_command_exchanges_by_name_are_put_back(lazy):
-    lazy.write("t/x", "1")
-    lazy.write("t/y", "2")
+    for name, text in (("x", "1"), ("y", "2")):
+        os.utime(lazy.write(f"t/{name}", text), (10**9, 10**9))
     lazy.run([Task(f"cat x >out; sleep 0.05; mv x z; mv y x; mv z y; {FAILS_ONCE}", "t", ["x", "y"], ["out"])])
     assert lazy.read("t/out") == "1"
 

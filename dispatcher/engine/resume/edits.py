@@ -156,7 +156,10 @@ class Edits:
 def own_rewritings(task: TaskState, request: Request, with_unclear: bool = True) -> list[str]:
     """The user's files that an attempt has changed, or may have, and that are still as it left them."""
     changed: Files = (*task.rewrote, *(each for each in task.doubts if each[1] and with_unclear))
-    return [name for name, time in changed if not paths.is_cache(name) and _is_as_left(request, task, name, time)]
+    left = (name for name, time in changed if not paths.is_cache(name) and _is_as_left(request, task, name, time))
+    hashed = {each.path: [each] for each in task.spec.inputs}  # One that is back may have the time of what it replaced.
+    folder = f"{request.work_dir}/{task.spec.folder}"
+    return [name for name in left if not is_as_hashed(f"{folder}/{name}", hashed.get(name, []))]
 
 
 def _is_only_named(spec: TaskSpec, name: str) -> bool:
