@@ -155,3 +155,24 @@ def test_an_input_that_is_also_the_output_may_be_written_again_at_each_start(hel
         held.open()
         future.result()
     assert held.read("t/state") == "vxy"
+
+
+@ORIGINALS
+@pytest.mark.parametrize("folders", ["ab", "aa"])
+def test_so_may_an_input_that_its_task_removes(held, folders):
+    paths = [f"{folder}/{number}.in" for number, folder in enumerate(folders)]
+    commands = [f"{held.note(f't{n}')}; {held.gate()}; cp {n}.in {n}.out; rm {n}.in" for n in range(2)]
+    tasks = [Task(commands[n], folder, [f"{n}.in"], [f"{n}.out"]) for n, folder in enumerate(folders)]
+    with killed(held) as run:
+        for path, task in zip(paths, tasks, strict=True):
+            held.write(path, "v")
+            run.submit(task)
+        held.wait_for("t0", "t1")
+    held.open()
+    until(lambda: not held.live_jobs())
+    for path in paths:
+        held.write(path, "v")
+    with opened(held) as run:
+        for task in tasks:
+            run.submit(task).result()
+    assert held.ran() == {"t0": 1, "t1": 1}
