@@ -18,7 +18,7 @@ _dp_mark_originals() {
     local -x _DP_FROM=$_dp_run/manifest.json
     : "${_dp_can_note:=$(PATH=$_dp_path find / -maxdepth 0 -printf yes 2>/dev/null || echo no)}"
     [[ $_dp_can_note == yes ]] || return 0
-    echo = 2>/dev/null >>"$_dp_marks.end"
+    echo '=' 2>/dev/null >>"$_dp_marks.end"
     _dp_find "$_dp_tree" '-printf "=%T@ %p\n" -newer "$_DP_FROM" -size -1025k -exec sha256sum {} +' \
         "${_dp_originals[@]}" 2>/dev/null >>"$_dp_marks.end"
 }
