@@ -1,10 +1,12 @@
 """A task whose part of the common outputs never came home, or is gone, is not finished."""
 
 import shutil
+import time
 
 import pytest
 
 from dispatcher import TasksFailedError
+from dispatcher.engine.files.download import Downloader
 from tests.trust.habits import NO_RETRY, everywhere, files_in, leave_home, let_jobs_end, set_aside
 
 PART = "mkdir -p ../res; cat in >../res/$(basename $PWD); cat in >out"
@@ -132,6 +134,22 @@ def test_in_place_a_file_that_holds_an_old_part_is_made_anew(lazy):
     lazy.write("a/in", "new")
     lazy.run(tasks, submission=COMMON)
     assert (sorted(lazy.read("res").split()), lazy.ran()) == (["b", "new"], {"a": 2, "b": 2})
+
+
+def test_in_place_a_result_that_was_on_its_way_does_not_pass_for_that_of_the_repeat(lazy, monkeypatch):
+    def slowly(downloader, tasks, results=Downloader.results):
+        haul = results(downloader, tasks)
+        time.sleep(1)
+        return haul
+
+    monkeypatch.setattr(Downloader, "results", slowly)
+    first = lazy.shared / "first"
+    tasks = [
+        lazy.task("a", f"if [ -e {first} ]; then sleep 1.5; exit 1; fi", APPEND),
+        lazy.task("b", command=f"{APPEND}; [ -e {first} ] || {{ touch {first}; exit 1; }}"),
+    ]
+    with pytest.raises(TasksFailedError, match="1 of 2 tasks failed"):
+        lazy.run(tasks, {"group_size": 2, "max_jobs": 1}, {"retry_count": 1}, submission=COMMON)
 
 
 def test_a_file_that_only_a_kept_task_writes_is_not_missed_when_another_runs_again(lab):

@@ -90,16 +90,23 @@ class CommonOutputs:
         self.lacking: list[str] = []  # The patterns that matched nothing.
         self.contested: list[str] = []  # Jobs that share no disk have each their own copy of these.
 
-    def make_way(self) -> None:
-        """In place, and only while no task may be adding to them: set aside what given-up work has a part in."""
+    def make_way(self, may_replace: bool = True) -> bool:
+        """In place, and only while no task may be adding to them: set aside what given-up work has a part in.
+
+        Returns False if that has to wait: a result that is on its way home would pass for that of its task's repeat.
+        """
         state, request = self._session.state, self._session.request
         if self._holding.has_copies or not self._patterns or request.options.allow_overlaps or state.live:
-            return
+            return True
         goes_on = request.retries_in_its_folder
         retried = (
             task for task in state.pending if task.is_listed and not task.has_kept_work and not goes_on(task.spec)
         )
-        self._clear(*parts.to_clear(state, [*state.old_parts, *retried]))
+        found, again = parts.to_clear(state, [*state.old_parts, *retried])
+        if again and not may_replace:
+            return False
+        self._clear(found, again)
+        return True
 
     def _clear(self, found: set[str], again: dict[TaskState, parts.Repeat]) -> None:
         """The record comes first: a task whose part has gone must not pass for finished."""

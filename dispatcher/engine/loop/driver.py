@@ -165,11 +165,11 @@ class Driver:
         if self.spreader is None and self.site.purges.folder_is_missing:
             return False, False
         self._retrier.prepare()
-        if self.state.pending:
-            self.site.common_outputs.make_way()
+        may_replace = all(site.transfers.is_idle for site in self.reachable)
+        has_made_way = not self.state.pending or self.site.common_outputs.make_way(may_replace)
         if self._has_heard_cancel:
             return True, False
-        if not self._follower.follow(may_replace=all(site.transfers.is_idle for site in self.reachable)):
+        if not (has_made_way and self._follower.follow(may_replace)):
             return False, False
         may_spread = self.spreader and planner.wants_more_jobs(self.state, self.site.policy, cancelling=False)
         return True, bool(self.spreader and may_spread and self.spreader.spread(is_for_good=self.site.policy.polling))
