@@ -23,15 +23,12 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the campaign find
     "seed",
     [
         1,
-        5,
-        7,
         12,
         37,
         38,
         1000,
         1001,
-        1002,
-        *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 6, 8, 25, 27, 1003)),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 5, 6, 7, 8, 25, 27, 1002, 1003)),
     ],
 )
 def test_a_user_who_changes_their_mind_gets_true_results_and_loses_nothing(seed):

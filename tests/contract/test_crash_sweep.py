@@ -73,7 +73,11 @@ def slow(names, params):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    "backend", slow({"sagemaker-s3", "google-container", "arena-claim"}, backends.every(lambda backend: backend.sweep))
+    "backend",
+    slow(
+        {"awsbatch-s3", "sagemaker-s3", "google-container", "arena-claim"},
+        backends.every(lambda backend: backend.sweep),
+    ),
 )
 def test_a_kill_at_any_point_repeats_nothing_and_loses_nothing(site, backend):
     _, trace = trial(site, "whole", None)
