@@ -103,6 +103,10 @@ class DriverLock:
                 "over while this one was suspended or cut off. Jobs are left as they are; run it again to carry on"
             )
 
+    def is_held_by_a_driver(self) -> bool:
+        holder = self.holder()
+        return holder is not None and not holder.endswith(_BY_A_COMMAND)
+
     def is_held_by_this_thread(self) -> bool:
         """As in a callback or a signal handler, where waiting for the driver would be waiting for oneself."""
         return _threads.get(self._record) == threading.get_ident()

@@ -86,7 +86,13 @@ def _cancel_through_driver(record: Record, machine: Backend | None) -> int:
     if not _waited_for(lambda: not lock.has(Message.CANCEL) or not lock.holder(), HEARING_PATIENCE):
         with contextlib.suppress(DispatcherError):  # The driver tries too, once it has read the message.
             cancel_recorded_jobs(record.reread(), machine)
-    wait_for_driver(record, lambda: not lock.holder())
+
+    def has_let_go() -> bool:
+        if lock.is_held_by_a_driver():
+            lock.send(Message.CANCEL)  # Again, as one that has taken the record since then has dropped the message.
+        return not lock.holder()
+
+    wait_for_driver(record, has_let_go)
     return jobs
 
 

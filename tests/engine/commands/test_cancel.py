@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from dispatcher import TasksFailedError
+from dispatcher.record.lock import DriverLock, Message
 from tests.backends.shell_and_slurm import configure
 from tests.support.waiting import until
 
@@ -87,6 +88,21 @@ def test_a_cancel_ends_a_driver_that_has_yet_to_reach_its_machine(slurm):
     slurm.wait_for("fault")
     slurm.cli("cancel", "work", timeout=60)
     assert (driver.wait(), slurm.live_jobs()) == (4, [])
+
+
+def test_a_cancel_reaches_a_driver_that_takes_the_record_while_it_waits(lab):
+    tasks = lab.tasks(1, lab.gate())
+    lab.run(tasks, exit_on_submit=True)
+    lock = DriverLock(lab.record.path, lab.work)
+    lock.acquire()
+    cancel = lab.start("cancel", "work")
+    until(lambda: lock.has(Message.CANCEL))
+    cancel.send_signal(signal.SIGSTOP)
+    lock.release()
+    driver = lab.drive(lab.file(tasks))
+    until(lambda: not lock.has(Message.CANCEL))
+    cancel.send_signal(signal.SIGCONT)
+    assert (cancel.wait(60), driver.wait(60), lab.live_jobs()) == (0, 4, [])
 
 
 def test_an_interrupt_does_not_wait_for_a_slow_submit(slurm):
