@@ -169,7 +169,14 @@ def by_hand(*arguments):
 
 @on_linux
 @pytest.mark.parametrize(
-    "seeds", ["0-7", "8-15", "16-23", "0-7 --graphs", "8-15 --graphs", "0-7 --graphs --open", "0-7 --graphs --machines"]
+    "seeds",
+    [
+        "0-7",
+        "0-7 --graphs",
+        "0-7 --graphs --open",
+        "0-7 --graphs --machines",
+        *(pytest.param(seeds, marks=pytest.mark.slow) for seeds in ("8-15", "16-23", "8-15 --graphs")),
+    ],
 )
 def test_each_result_is_what_its_command_gives_by_hand(seeds):
     done = by_hand("--seeds", *seeds.split())

@@ -207,6 +207,7 @@ def test_compression_is_used_where_it_pays_and_downloads_can_come_in_parts(ssh, 
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("ssh", ["openssh"], indirect=True)
 def test_50000_outputs_come_home_although_the_driver_is_killed_while_they_travel(ssh):
     task = Task(

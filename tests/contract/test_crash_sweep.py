@@ -75,7 +75,7 @@ def slow(names, params):
 @pytest.mark.parametrize(
     "backend",
     slow(
-        {"awsbatch-s3", "sagemaker-s3", "google-container", "arena-claim"},
+        {"awsbatch-s3", "sagemaker-s3", "bohrium", "google-container", "kubernetes-claim", "arena-claim"},
         backends.every(lambda backend: backend.sweep),
     ),
 )
