@@ -24,11 +24,8 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the campaign find
     [
         1,
         12,
-        37,
-        38,
         1000,
-        1001,
-        *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 5, 6, 7, 8, 25, 27, 1002, 1003)),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in (0, 5, 6, 7, 8, 25, 27, 37, 38, 1001, 1002, 1003)),
     ],
 )
 def test_a_user_who_changes_their_mind_gets_true_results_and_loses_nothing(seed):
@@ -172,10 +169,11 @@ def by_hand(*arguments):
     "seeds",
     [
         "0-7",
-        "0-7 --graphs",
-        "0-7 --graphs --open",
         "0-7 --graphs --machines",
-        *(pytest.param(seeds, marks=pytest.mark.slow) for seeds in ("8-15", "16-23", "8-15 --graphs")),
+        *(
+            pytest.param(seeds, marks=pytest.mark.slow)
+            for seeds in ("8-15", "16-23", "0-7 --graphs", "8-15 --graphs", "0-7 --graphs --open")
+        ),
     ],
 )
 def test_each_result_is_what_its_command_gives_by_hand(seeds):

@@ -134,6 +134,7 @@ def deep(lab):
     subprocess.run(["rm", "-rf", lab.work, lab.remote], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outputs", [["d"], ["**/x"], []], ids=str)
 def test_no_folder_is_too_deep_to_walk(lab, deep, outputs):
     subprocess.run(["sh", "-c", f"mkdir -p t/i/{deep} && echo in >t/i/{deep}y"], cwd=lab.work, check=True)

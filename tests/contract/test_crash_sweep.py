@@ -65,20 +65,16 @@ def trial(site, number, point, guards=True, before=""):
     return status != 0, trace
 
 
-def slow(names, params):
+def swept_on(wanted):
+    """CI has the time for one back end."""
     return [
-        pytest.param(*p.values, id=p.id, marks=[*p.marks, pytest.mark.slow]) if p.id in names else p for p in params
+        p if p.id == "shell-local" else pytest.param(*p.values, id=p.id, marks=[*p.marks, pytest.mark.slow])
+        for p in backends.every(lambda backend: backend.sweep and wanted(backend))
     ]
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    "backend",
-    slow(
-        {"awsbatch-s3", "sagemaker-s3", "bohrium", "google-container", "kubernetes-claim", "arena-claim"},
-        backends.every(lambda backend: backend.sweep),
-    ),
-)
+@pytest.mark.parametrize("backend", swept_on(lambda backend: True))
 def test_a_kill_at_any_point_repeats_nothing_and_loses_nothing(site, backend):
     _, trace = trial(site, "whole", None)
     points = [(when, label, n) for when, label, n in trace if n <= (2 if label in POLLS else 99)]
@@ -119,9 +115,7 @@ def pool_trial(site, number, point, guards=True):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize(
-    "backend", slow({"slurm-openssh"}, backends.every(lambda backend: backend.sweep and not backend.cloud))
-)
+@pytest.mark.parametrize("backend", swept_on(lambda backend: not backend.cloud))
 def test_in_a_pool_a_kill_of_a_job_and_of_the_driver_repeats_only_the_task_that_died(site, backend):
     _, trace = pool_trial(site, "whole", None)
     # The rest is as without a pool.
@@ -159,9 +153,7 @@ def pipeline_trial(site, number, point, seed):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    "backend", slow({"slurm-openssh"}, backends.every(lambda backend: backend.sweep and not backend.cloud))
-)
+@pytest.mark.parametrize("backend", swept_on(lambda backend: not backend.cloud))
 def test_in_a_pipeline_a_kill_at_any_point_gives_what_the_commands_give_in_order(site, backend, seed):
     _, trace = pipeline_trial(site, "whole", None, seed)
     labels = (

@@ -10,7 +10,14 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from dispatcher import CancelledError, TasksFailedError
 from dispatcher.model import Cause, Presence
@@ -199,9 +206,10 @@ class PoolSweep(Sweep):
         self.pool = not self.pool
 
 
-TestSweep, TestPoolSweep = Sweep.TestCase, PoolSweep.TestCase
-TestSweep.settings = settings(max_examples=60, stateful_step_count=25)
-TestPoolSweep.settings = settings(max_examples=60, stateful_step_count=25)
+@pytest.mark.parametrize("examples", [15, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sweep", [Sweep, PoolSweep])
+def test_the_invariants_hold_whatever_happens(sweep, examples):
+    run_state_machine_as_test(sweep, settings=settings(max_examples=examples, stateful_step_count=25))
 
 
 def test_the_pools_sweep_goes_red_without_the_claim():
