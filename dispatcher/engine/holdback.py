@@ -49,7 +49,10 @@ class Holdback:
             producer = state.current_version(feed.task)
             if feed.is_missing or producer is None:
                 return feed.is_missing
-            if pipeline.comes_from_home(state, task, producer, feed, policy.traits, policy.site):
+            # Its earlier readers are among the tasks before it, or have ended: see resume/turns.py.
+            if task.earlier_readers or pipeline.comes_from_home(
+                state, task, producer, feed, policy.traits, policy.site
+            ):
                 return producer.phase is Phase.COLLECTED
             if producer.is_done or not (pool := pool_of(Kind.of_task(task, policy))):
                 return producer.is_done

@@ -119,6 +119,7 @@ class State(msgspec.Struct, dict=True, eq=False):
         self.writers = [task for task in self.versions if task.job or task.files]  # And again when their files change.
         self._held: dict[str, Tasks] = {}  # By job.
         self.consumers: dict[str, dict[TaskState, Feed]] = {}  # By their producer's first uid.
+        self.later_ones: dict[str, Tasks] = {}  # Versions, by each family that has been among their `earlier_readers`.
         self.lacking: dict[TaskState, int] = {}  # How many results a task has yet to get, if any.
         self.moves: list[TaskState] = []  # Where tasks feed each other: each task again when its phase changes.
         self.setbacks: Tasks = {}  # Those that have ended without a result, or are to start over with another tag.
@@ -267,7 +268,7 @@ class State(msgspec.Struct, dict=True, eq=False):
         was_done, task.phase, task.moved_at = task.is_done, phase, self.changes
         if was_done and not task.is_done:
             task.succeeded_in = task.succeeded_in or (task.run, task.tag_number)
-        if (self.consumers or task.spec.flow.inputs) and not task.is_dropped:
+        if (self.consumers or self.later_ones or task.spec.flow.inputs) and not task.is_dropped:
             self.moves.append(task)
             self._count_result(task, task.is_done - was_done)
         task.is_failing = task.is_unannounced = False
@@ -327,6 +328,8 @@ class State(msgspec.Struct, dict=True, eq=False):
         _file(self.setbacks, task, is_current and (has_ended or (phase is Phase.PENDING and task.tag_number > 0)))
         if task.spec.flow.feeds:
             _file(self.tamperers, task, task.attempt is not None and task.attempt.result is TaskEnd.CHANGED_INPUT)
+        for family in task.earlier_readers:
+            self.later_ones.setdefault(family, {})[task] = None
         if task.is_replaced:
             self.replaced[task.uid] = task
         elif self.replaced.get(task.uid) is task:

@@ -29,6 +29,8 @@ class Follower:
             self._dropped = dropped
         blockage, changed = stages.blockage(state), pipeline.for_changed_results(state)
         outdated, missing = pipeline.outdated(state, moved, blockage), pipeline.making_do(state, blockage)
+        if state.later_ones and not session.request.machine.context.in_place:
+            outdated.update(pipeline.overtaken(state, [*moved, *state.listed[max(0, self._admitted) :]]))
         if not (changed or outdated or missing):
             self._seen, self._admitted = len(state.moves), session.admitted
             return True

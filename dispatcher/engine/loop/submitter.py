@@ -14,7 +14,7 @@ from dispatcher.engine.files.making_way import WayMaker
 from dispatcher.engine.files.sending import cache_size_of
 from dispatcher.engine.loop.observer import Observer
 from dispatcher.engine.outage import FIRST_PAUSE, Activity
-from dispatcher.engine.resume import hashes, intents
+from dispatcher.engine.resume import hashes, intents, turns
 from dispatcher.engine.rules import pools, retries, room
 from dispatcher.engine.rules.grouping import Group
 from dispatcher.engine.rules.policy import Policy
@@ -241,6 +241,8 @@ class Submitter:
         self._observer.expect_news()
 
     def _get_ready(self, tasks: list[TaskState]) -> None:
+        for task in tasks if self._session.state.later_ones else ():  # An order to `retry` passes no admission.
+            turns.require_no_later_results(self._session, task)
         self._way.before_submit(tasks)
         anew = ((task, task.spec, task.index) for task in tasks if task.noticed is None or not task.has_kept_work)
         self._session.record.add(*self._holding.books.noticer.notice(anew))

@@ -76,6 +76,8 @@ class Products:
         found = self._ledger.classify(path, None)
         if self.is_a_common_output(path, found) or _came_after(reader, found):
             return True
+        if reader and found.kind is Kind.USERS and self._is_being_made_after(reader, path, status):
+            return True
         if found.writing and found.role is not Role.REWROTE:
             return self.is_ours(found.writer) or (found.kind is Kind.OTHERS and found.writer is None)
         return self.times_tell and self.is_a_byproduct(path, status)
@@ -122,6 +124,14 @@ class Products:
         set_up = (line for each in self._request.all_resources.values() for line in each.prepend_script)
         steps = (step for task in self._state.listed for step in task.spec.steps)
         return any("chmod" in each for each in itertools.chain(set_up, steps))
+
+    def _is_being_made_after(self, reader: TaskState, path: str, status: os.stat_result) -> bool:
+        """In place, by a task that came after the reader, and that the ledger has yet to hear from."""
+        return not self._holding.has_copies and any(
+            status.st_ctime_ns >= (self._books.audit.start_of(task) or math.inf)
+            for task in self._state.later_ones.get(reader.family, ())
+            if task.is_unaudited and reader.family in task.earlier_readers and task.spec.folder in paths.above(path)
+        )
 
     def _is_within_reach(self, path: str) -> bool:
         """Of jobs. An absolute path is one outside the work dir."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from dispatcher.engine.files import staying
 from dispatcher.engine.ledger.ledger import is_as_hashed
@@ -77,6 +77,14 @@ class Upstream:
     def producers_of(self, position: int) -> list[Producer]:
         ties = self._graph.ties.get(position - self._shift, ())
         return [Producer(self._specs[producer], self._tasks[producer], names) for producer, names in ties]
+
+    def before(self, position: int) -> list[int]:
+        """The positions of its producers, if all tasks are being admitted together."""
+        return [tie.producer for tie in self._graph.ties.get(position, ())]
+
+    def earlier_readers(self, position: int) -> Collection[int]:
+        """Likewise, in an open run."""
+        return self._graph.too_late.get(position, ())
 
     def made_for(self, position: int) -> tuple[str, ...]:
         return self._graph.made.get(position - self._shift, ())

@@ -8,8 +8,8 @@ import graphlib
 import itertools
 import posixpath
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from dispatcher.config.checking import suggestion
 from dispatcher.engine.rules.overlap import Writers
@@ -17,6 +17,8 @@ from dispatcher.errors import ConfigError
 from dispatcher.helpers import paths
 from dispatcher.helpers.lookup import Listing
 from dispatcher.model import NO_FLOW, Flow, TaskSpec
+
+T = TypeVar("T")
 
 MOST_NAMED = 10
 
@@ -32,6 +34,7 @@ class Graph(NamedTuple):
     ties: dict[int, tuple[Tie, ...]]
     made: dict[int, tuple[str, ...]]  # The patterns of its inputs, from the work dir, that producers are to fill.
     order: Sequence[int]  # All tasks, each after its producers.
+    too_late: Mapping[int, Collection[int]] = {}  # For a task in turn: those before it that would read its outputs.
 
 
 def of(specs: Sequence[TaskSpec], infers: bool = True, in_turn: Container[int] = ()) -> Graph:
@@ -39,7 +42,7 @@ def of(specs: Sequence[TaskSpec], infers: bool = True, in_turn: Container[int] =
 
     The tasks that came `in_turn`, as in an open run, feed none that came before them.
     """
-    finder, ties, made = _Finder(specs), {}, {}
+    finder, ties, made, too_late = _Finder(specs), {}, {}, dict[int, dict[int, None]]()
     shared = paths.shared_folders(spec.folder for spec in specs) if infers else set()
     for index, spec in enumerate(specs):
         if spec.flow is NO_FLOW and spec.folder not in shared:
@@ -50,17 +53,31 @@ def of(specs: Sequence[TaskSpec], infers: bool = True, in_turn: Container[int] =
             earlier = {tie.producer for each in named for tie in each}
             found[paths.pattern_in(spec.folder, pattern)] = finder.neighbours_making(pattern, spec, earlier)
         if in_turn:
+            for tie in (tie for each in found.values() for tie in each if _is_too_late(tie, index, in_turn)):
+                too_late.setdefault(tie.producer, {})[index] = None
             found = {pattern: _before(index, each, in_turn) for pattern, each in found.items()}
             named = [_before(index, each, in_turn) for each in named]
         found = {pattern: others for pattern, each in found.items() if (others := _without(index, each))}
         if merged := _merged([*found.values(), *named]):
             ties[index], made[index] = merged, tuple(found)
-    return Graph(ties, made, _in_order(specs, ties) if ties else range(len(specs)))
+    return Graph(ties, made, _in_order(specs, ties) if ties else range(len(specs)), too_late)
 
 
 def as_a_producer(spec: TaskSpec) -> TaskSpec:
     """Without what it reads or waits for."""
     return spec._replace(forward=(), flow=Flow(remote_outputs=spec.flow.remote_outputs))
+
+
+def out_of_reach(wanted: Iterable[T], start: Iterable[T], next_to: Callable[[T], Iterable[T]]) -> list[T]:
+    """Those of the `wanted` that are not at the `start`, and to which no steps lead from there."""
+    left, ahead = dict.fromkeys(wanted), list(start)
+    seen = set(ahead)
+    while left and ahead:
+        left.pop(each := ahead.pop(), None)
+        more = [other for other in next_to(each) if other not in seen]
+        seen.update(more)
+        ahead += more
+    return list(left)
 
 
 class _Finder:
@@ -165,7 +182,11 @@ def _without(index: int, ties: tuple[Tie, ...]) -> tuple[Tie, ...]:
 
 
 def _before(index: int, ties: tuple[Tie, ...], in_turn: Container[int]) -> tuple[Tie, ...]:
-    return tuple(tie for tie in ties if tie.producer < index or tie.producer not in in_turn)
+    return tuple(tie for tie in ties if not _is_too_late(tie, index, in_turn))
+
+
+def _is_too_late(tie: Tie, index: int, in_turn: Container[int]) -> bool:
+    return tie.producer > index and tie.producer in in_turn
 
 
 def _merged(groups: Iterable[tuple[Tie, ...]]) -> tuple[Tie, ...]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from dispatcher.engine.rules import retries
+from dispatcher.engine.rules import graph, retries
 from dispatcher.engine.rules.policy import Traits
 from dispatcher.helpers import paths
 from dispatcher.helpers.lookup import Patterns
@@ -106,6 +106,24 @@ def _needs_another_tree(task: TaskState) -> bool:
     """Its own has lost or changed a file that other tasks may be reading too."""
     has_met_it = task.attempt is not None and task.attempt.result in (TaskEnd.LOST_INPUT, TaskEnd.CHANGED_INPUT)
     return has_met_it and bool(task.spec.flow.inputs or any(feed.names for feed in task.spec.flow.feeds))
+
+
+def overtaken(state: State, tasks: Iterable[TaskState]) -> dict[TaskState, str]:
+    """With copies, in an open run: those that are to start again in a tree that a later task writes to."""
+    found = {}
+    for task in (each for each in tasks if each.phase is Phase.PENDING and each.is_listed):
+        later = [each for each in state.later_ones.get(task.family, ()) if each.tree == task.tree]
+        if any(each.job for each in later) or not_waiting_for(state, task, later):
+            found[task] = f"{task.spec.name or task.spec.folder} runs again"
+    return found
+
+
+def not_waiting_for(state: State, task: TaskState, later: Iterable[TaskState]) -> list[TaskState]:
+    """Those that are yet to run, and were let in beside the task as it had ended, which it no longer has."""
+    if not task.job and task.uid == task.first_uid:
+        return []
+    pending = (each for each in later if each.phase is Phase.PENDING and each.is_listed and not each.cancel)
+    return graph.out_of_reach(pending, [task], state.consumers_of)
 
 
 def making_do(state: State, blockage: stages.Blockage) -> dict[TaskState, set[str]]:

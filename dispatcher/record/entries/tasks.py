@@ -110,6 +110,7 @@ class CameLater(Entry):
     def apply(self, state: State) -> None:
         for uid, families in self.readers.items():
             state.tasks[uid].earlier_readers = families
+            state.reindex(state.tasks[uid])
 
 
 class Noticed(Entry):
