@@ -66,6 +66,15 @@ def cancel(record: Record, machine: Backend | None) -> int:
         jobs = _cancel_through_driver(record, machine)
         if record.catch_up().state.settings is None:
             return 0  # It had not got as far as taking its tasks in.
+    try:
+        return _cancel_as_driver(record, machine, jobs)
+    except BusyError:
+        if not record.driver.holder():
+            raise
+    return max(jobs, cancel(record, machine))  # A driver has taken the record since the look.
+
+
+def _cancel_as_driver(record: Record, machine: Backend | None, jobs: int) -> int:
     with attached(record, machine, lock=True) as driver:
         state = record.state
         jobs = jobs or len(state.live)  # Only now: attaching finds out that a copy of a work dir has none of its own.

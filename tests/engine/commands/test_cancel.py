@@ -8,6 +8,7 @@ import pytest
 
 from dispatcher import TasksFailedError
 from dispatcher.record.lock import DriverLock, Message
+from dispatcher.record.record import Record
 from tests.backends.shell_and_slurm import configure
 from tests.support.waiting import until
 
@@ -103,6 +104,21 @@ def test_a_cancel_reaches_a_driver_that_takes_the_record_while_it_waits(lab):
     until(lambda: not lock.has(Message.CANCEL))
     cancel.send_signal(signal.SIGCONT)
     assert (cancel.wait(60), driver.wait(60), lab.live_jobs()) == (0, 4, [])
+
+
+def test_or_that_takes_it_just_after_cancel_has_found_it_free(lab, monkeypatch):
+    tasks, drivers, lock = lab.tasks(1, lab.gate()), [], Record.lock
+    lab.run(tasks, exit_on_submit=True)
+
+    def after_a_driver(record, **options):
+        if not drivers:
+            drivers.append(lab.drive(lab.file(tasks)))
+            until(record.driver.is_held_by_a_driver)
+        return lock(record, **options)
+
+    monkeypatch.setattr(Record, "lock", after_a_driver)
+    lab.record.cancel()
+    assert (drivers[0].wait(60), lab.live_jobs()) == (4, [])
 
 
 def test_an_interrupt_does_not_wait_for_a_slow_submit(slurm):
