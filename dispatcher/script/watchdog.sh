@@ -33,7 +33,8 @@ _dp_watchdog() {
             _dp_remove_tmp_after_slots
             return
         fi
-        [[ -e $_dp_tmp/lock ]] || _dp_restore_tmp
+        # The main shell removes them itself after its "bye", which may have come since the last read.
+        [[ -e $_dp_tmp/lock ]] || read -r -t 0 -u 193 || _dp_restore_tmp
         if ((clock >= orders)); then
             # Seldom once the job is under way: thousands of jobs may share the file system.
             orders=$((clock + (clock < 60 ? 1 : 15)))

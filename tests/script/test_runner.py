@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dispatcher import Task, TasksFailedError
+from dispatcher.script import library
 from dispatcher.script.words import expanding
 
 ONE_JOB = {"group_size": 0}
@@ -172,3 +173,13 @@ def test_a_set_up_may_turn_on_keyword_arguments(lab):
     lab.run([lab.task("t")], {"prepend_script": ["set -k"]}, clean=False)
     (log,) = lab.remote.glob("*/work.*/t/log")
     assert (lab.read("t/out"), log.read_text()) == ("t", "")
+
+
+def test_a_runner_that_ends_between_two_looks_of_its_watchdog_is_not_taken_for_a_cleaner(tmp_path):
+    script = f"""{library.load("watchdog.sh")}
+        _dp_tmp=$PWD/own; mkdir own; mkfifo own/wake; exec 193<>own/wake
+        _dp_main_is_alive() {{ echo bye >&193; rm -r own; }}
+        _dp_event() {{ echo "$1"; }}
+        _dp_fetch_orders() {{ echo looked; }}
+        _dp_run=$PWD _dp_watchdog"""
+    assert subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout == "looked\n"
