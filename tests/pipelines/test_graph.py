@@ -43,6 +43,15 @@ def test_an_input_that_another_task_declares_makes_that_one_a_producer(folder, r
     assert graph.of(specs, infers=False).ties == {}
 
 
+@pytest.mark.parametrize("reads", ["../a/*/*.dat", "../**/*.dat"])
+@pytest.mark.parametrize(
+    ("command", "after", "is_tied"), [("make >q/y.dat", [], True), ("make", ["a"], True), ("make", [], False)]
+)
+def test_a_wildcard_enters_an_output_if_the_command_shows_a_folder_or_after_says_so(reads, command, after, is_tied):
+    specs = [spec_of(Task(command, "a", [], ["q"])), spec_of(Task("use", "b", [reads], ["result"], after=after))]
+    assert graph.of(specs).ties == ({1: (graph.Tie(0, ("q",)),)} if is_tied else {})
+
+
 def test_tasks_that_list_one_pattern_in_one_folder_are_peers():
     assert graph.of([spec_of(Task(f"run {n}", ".", ["*.dat"], [f"{n}.dat"])) for n in range(3)]).ties == {}
 

@@ -242,7 +242,7 @@ class Submitter:
 
     def _get_ready(self, tasks: list[TaskState]) -> None:
         for task in tasks if self._session.state.later_ones else ():  # An order to `retry` passes no admission.
-            turns.require_no_later_results(self._session, task)
+            turns.require_no_later_results(self._session, task, task.spec)
         self._way.before_submit(tasks)
         anew = ((task, task.spec, task.index) for task in tasks if task.noticed is None or not task.has_kept_work)
         self._session.record.add(*self._holding.books.noticer.notice(anew))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.ledger.ledger import Kind, is_as_hashed
+from dispatcher.engine.ledger.ledger import Kind, Role, is_as_hashed
 from dispatcher.engine.request import Request
 from dispatcher.engine.resume import hashes
 from dispatcher.engine.resume.products import Products, is_only_swept_in
@@ -76,7 +76,8 @@ class Edits:
         for path, before, file in _differences(spec.flow.inputs, now.flow.inputs):
             what = self._ledger.classify(path, None)
             is_put_back = not file and what.kind is Kind.OTHERS and not self._is_fed(now, path, before)
-            if is_put_back or (file and what.kind is Kind.USERS and what.writing):
+            is_a_new_result = file and not before and what.kind is Kind.OTHERS and what.role is Role.RESULT
+            if is_put_back or is_a_new_result or (file and what.kind is Kind.USERS and what.writing):
                 found.edited.append(path)
             elif file or not self._is_fed(now, path, before):
                 self._judge(found, None, now.flow.outer, path, before, file, now.flow.inputs)

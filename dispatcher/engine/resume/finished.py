@@ -92,8 +92,10 @@ class Results:
         found = self._ledger.classify(path, task)
         if found.kind is Kind.EARLIER:
             return "{} is an earlier version's"
-        is_a_strangers = found.writer and not self._products.is_ours(found.writer)
-        return "another task has replaced {}" if is_a_strangers else ""
+        if not (other := found.writer) or task.family in other.earlier_readers:  # In an open run, it came later.
+            return ""
+        is_out_of_turn = found.kind is Kind.OTHERS and other.family in task.earlier_readers
+        return "another task has replaced {}" if is_out_of_turn or not self._products.is_ours(other) else ""
 
     @functools.cached_property
     def _common_inputs(self) -> set[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dispatcher.engine.files.holding import Holding
+from dispatcher.engine.ledger.ledger import Kind, Role
 from dispatcher.engine.resume.decisions import UNCLEAR
 from dispatcher.engine.resume.edits import Changes, Edits
 from dispatcher.engine.resume.fed import Producer
@@ -71,8 +72,9 @@ def _doubts(
         spec = task.spec
         changes = edits.of(task, as_it_is_now(session, reader, task))
         if request.is_open and not task.doubts:  # Its result is of the inputs at `submit`, and has been handed over.
-            outdated.update(dict.fromkeys((*changes.edited, *changes.unclear)))
-            changes = Changes()
+            missed = [path for path in changes.edited if _is_an_earlier_ones(holding, task, path)]
+            outdated.update(dict.fromkeys(each for each in (*changes.edited, *changes.unclear) if each not in missed))
+            changes = Changes(missed)
         if changes.edited:
             yield spec, f"{log.some(changes.edited, 3)} changed during the run", ""
         elif changes.unclear:
@@ -88,3 +90,10 @@ def _doubts(
             yield spec, f"an earlier attempt may have added to {log.some(doubtful, 3)}", _TWICE
     if outdated:
         log.warn(f"{log.some(list(outdated), 3)} changed after some tasks ran: their results are of the old content")
+
+
+def _is_an_earlier_ones(holding: Holding, reader: TaskState, path: str) -> bool:
+    """By hand, the reader would have found it."""
+    found = holding.books.ledger.classify(path, None)
+    writer = found.writer if found.kind is Kind.OTHERS and found.role is Role.RESULT else None
+    return writer is not None and writer.position is not None and writer.position < reader.index

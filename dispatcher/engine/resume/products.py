@@ -12,6 +12,7 @@ from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.ledger.audit import is_declared
 from dispatcher.engine.ledger.ledger import Class, Kind, Role
 from dispatcher.engine.ledger.marks import BusyTimes
+from dispatcher.engine.rules import graph
 from dispatcher.engine.session import Session
 from dispatcher.helpers import paths
 from dispatcher.helpers.paths import CATCH_ALLS
@@ -71,16 +72,54 @@ class Products:
         attempts = (each.attempt for each in self._ledger.versions_of(task))
         return any(attempt.may_have_written(mtime) for attempt in attempts if attempt)
 
-    def of_any_task(self, path: str, status: os.stat_result, reader: TaskState | None = None) -> bool:
-        """The same for the common inputs, and for those outside a `reader`'s folder."""
+    def of_any_task(self, path: str, status: os.stat_result) -> bool:
+        """The same for the common inputs."""
         found = self._ledger.classify(path, None)
-        if self.is_a_common_output(path, found) or _came_after(reader, found):
-            return True
-        if reader and found.kind is Kind.USERS and self._is_being_made_after(reader, path, status):
+        if self.is_a_common_output(path, found):
             return True
         if found.writing and found.role is not Role.REWROTE:
             return self.is_ours(found.writer) or (found.kind is Kind.OTHERS and found.writer is None)
         return self.times_tell and self.is_a_byproduct(path, status)
+
+    def beyond_the_folder(self, spec: TaskSpec, task: TaskState | None, path: str, status: os.stat_result) -> bool:
+        """The same for a task's inputs outside its folder. A result of a task that is not its producer is an input."""
+        found = self._ledger.classify(path, None)
+        if task and self.is_a_later_ones(task, path):
+            return True
+        if found.kind is Kind.OTHERS and found.role is Role.RESULT and (other := found.writer):
+            if task and other.family == task.family:
+                return True
+            if other.spec.folder != spec.folder and self._was_not_waited_for(other, task, path):
+                return self.is_a_common_output(path, found)
+        return self.of_any_task(path, status)
+
+    def _was_not_waited_for(self, writer: TaskState, reader: TaskState | None, path: str) -> bool:
+        """Nothing had shown that its output is a folder which the reader's pattern enters."""
+        name = path.removeprefix(paths.join(writer.spec.folder, ""))
+        is_a_result = writer.is_done and name not in writer.spec.logs and paths.covers(writer.spec.results, name)
+        if not is_a_result or self._request.options.allow_overlaps:
+            return False
+        return reader is None or bool(graph.out_of_reach([writer], [reader], self._state.consumers_of))
+
+    def is_a_later_ones(self, reader: TaskState, path: str) -> bool:
+        """Whether it is as a task has left it that came after the reader, or is leaving it. See turns.py."""
+        later = self._state.later_ones.get(reader.family, ())
+        if not later:
+            return False
+        found = self._ledger.classify(path, None)
+        if found.kind is not Kind.USERS and _came_after(reader, found):
+            return True
+        at_work = (task for task in later if task.is_unaudited and reader.family in task.earlier_readers)
+        return not self._holding.has_copies and any(self._is_being_written_by(task, path) for task in at_work)
+
+    def _is_being_written_by(self, task: TaskState, path: str) -> bool:
+        """In place, before the ledger has heard of it. What has the name of an output is first set aside."""
+        if task.spec.folder not in paths.above(path):
+            return False
+        began = self._books.audit.start_of(task)
+        if status := status_of(f"{self._request.work_dir}/{path}"):
+            return status.st_ctime_ns >= (began or math.inf)
+        return bool(began) or is_declared(task.spec, path.removeprefix(paths.join(task.spec.folder, "")))
 
     @property
     def times_tell(self) -> bool:
@@ -124,14 +163,6 @@ class Products:
         set_up = (line for each in self._request.all_resources.values() for line in each.prepend_script)
         steps = (step for task in self._state.listed for step in task.spec.steps)
         return any("chmod" in each for each in itertools.chain(set_up, steps))
-
-    def _is_being_made_after(self, reader: TaskState, path: str, status: os.stat_result) -> bool:
-        """In place, by a task that came after the reader, and that the ledger has yet to hear from."""
-        return not self._holding.has_copies and any(
-            status.st_ctime_ns >= (self._books.audit.start_of(task) or math.inf)
-            for task in self._state.later_ones.get(reader.family, ())
-            if task.is_unaudited and reader.family in task.earlier_readers and task.spec.folder in paths.above(path)
-        )
 
     def _is_within_reach(self, path: str) -> bool:
         """Of jobs. An absolute path is one outside the work dir."""

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.resume import hashes, turns
+from dispatcher.engine.resume import hashes
 from dispatcher.engine.resume.decisions import FINISHED, Circumstances, Decider, Decision, Treatment
 from dispatcher.engine.resume.identity import command_of
-from dispatcher.engine.rules import graph
+from dispatcher.engine.resume.turns import Turns
 from dispatcher.engine.session import Session
 from dispatcher.errors import ChangeError
 from dispatcher.helpers import log, paths
@@ -23,7 +23,6 @@ from dispatcher.record.rows import TaskState, Tree
 from dispatcher.record.values import Ending
 
 MOST_NAMED = 5
-_YET_TO_END = (Treatment.RUN, Treatment.ADOPT)
 ANSWERS = (
     "If the earlier work still holds, run it again with on_change='keep'; "
     "to give it up, with on_change='rerun' (--on-change, or DISPATCHER_ON_CHANGE)"
@@ -88,7 +87,7 @@ class _Reconciler:
         self.keys = hashes.keys_of(self.specs, self.scan.common, earlier=(task.key for task in self.admitted))
         self.olds, self.products, self.has_copies = circumstances.olds, circumstances.products, holding.has_copies
         self.forerunners = circumstances.forerunners
-        self.upstream = circumstances.upstream
+        self.upstream, self.turns = circumstances.upstream, Turns(session, circumstances)
         self._new_decider = functools.partial(Decider, session, holding, circumstances)
         self.decider = self._new_decider()
 
@@ -117,46 +116,12 @@ class _Reconciler:
         self._check_inputs(fresh)
         if decider.incomplete:
             log.warn(f"{log.some(decider.incomplete)} was never written; DISPATCHER_RERUN=1 runs finished tasks again")
-        result.entries, result.to_notice = self._entries(fresh, self._take_turns(decisions)), decider.to_notice
+        self.turns.require(decisions)
+        result.entries, result.to_notice = self._entries(fresh), decider.to_notice
         result.is_earlier_stage = self._is_earlier_stage(result.decisions)
         return result
 
-    def _take_turns(self, decisions: list[Decision]) -> dict[int, list[int]]:
-        """Returns the positions of each task's earlier readers. Only a session's first tasks come several at once."""
-        found: dict[int, list[int]] = {}
-        is_in_turn = self.request.is_open and not self.request.options.allow_overlaps
-        for index, spec in enumerate(self.specs) if is_in_turn else ():
-            if self.start:
-                readers = turns.earlier_readers(spec, self.neighbourhoods.readers_of(spec.folder))
-                found[index] = sorted(task.index for task in readers)
-            else:
-                found[index] = sorted(self.upstream.earlier_readers(index))
-            if decisions[index].treatment is not Treatment.RUN:
-                continue
-            producers = [each.task for each in self.upstream.producers_of(self.start + index) if each.task]
-            if self.start:
-                racing = turns.racing(self.state, readers, producers)
-            else:
-                unfinished = (each for each in found[index] if decisions[each].treatment in _YET_TO_END)
-                racing = [self.specs[each] for each in graph.out_of_reach(unfinished, [index], self.upstream.before)]
-            turns.require_no_race(self.session, spec, racing)
-            if former := self._former(index):
-                turns.require_no_later_results(self.session, former, but=producers)
-        return found
-
-    def _former(self, index: int) -> TaskState | None:
-        return self.olds[index] or self.forerunners.get(self.start + index)
-
-    def _came_later(self, readers: dict[int, list[int]], uids: list[str]) -> list[Entry]:
-        def family(position: int) -> str:
-            task = self.state.listed[position] if self.start else self._former(position)
-            return task.family if task else uids[position]
-
-        now = ((index, self.olds[index], tuple(map(family, each))) for index, each in readers.items())
-        news = {uids[index]: each for index, old, each in now if each != (old.earlier_readers if old else ())}
-        return [entries.CameLater(news)] if news else []
-
-    def _entries(self, fresh: dict[int, TaskSpec], readers: dict[int, list[int]]) -> list[Entry]:
+    def _entries(self, fresh: dict[int, TaskSpec]) -> list[Entry]:
         decider = self.decider
         found = [*self.products.entries(), *decider.undeclared.entries()]
         if decider.rivals.given_up:
@@ -169,7 +134,7 @@ class _Reconciler:
         selection = self.request.selection
         if uids != [task.uid for task in self.state.listed[self.start :]] or selection != self.state.selection:
             found.append(entries.Listed(uids, self.start, selection.indices if selection else ()))
-        found += self._came_later(readers, uids)
+        found += self.turns.entries(uids)
         if decider.renewed:
             found.append(entries.Renewed(decider.renewed))
         if decider.uncollected:

@@ -143,7 +143,7 @@ class Reader:
         if producers or spec.flow != NO_FLOW:
             return self._with_flow(spec, old, before, Fed(self._record, self._ledger, self._products, producers), made)
         inputs, lacking = self._inputs(
-            spec.folder, spec.forward, before, functools.partial(self._products.of_task, spec, old)
+            spec.folder, spec.forward, before, functools.partial(self._products.of_task, spec, old), reader=old
         )
         inputs = self._with_named(spec, old, inputs, before) if spec.forwards_named else inputs
         return spec._replace(inputs=inputs), lacking and self._words_for(lacking, spec.folder)
@@ -201,10 +201,10 @@ class Reader:
                 is_anothers and self._products.of_any_task(path, status)
             )
 
-        inputs, lacking = self._inputs(spec.folder, spec.forward, before, is_a_product, is_fed, made)
+        inputs, lacking = self._inputs(spec.folder, spec.forward, before, is_a_product, is_fed, made, old)
         inputs = self._with_named(spec, old, inputs, before, is_fed) if spec.forwards_named else inputs
-        is_any_tasks = functools.partial(self._products.of_any_task, reader=old)
-        outer, absent = self._inputs(".", spec.flow.outer, beyond, is_any_tasks, is_fed, made)
+        is_any_tasks = functools.partial(self._products.beyond_the_folder, spec, old)
+        outer, absent = self._inputs(".", spec.flow.outer, beyond, is_any_tasks, is_fed, made, old)
         found.update((each.path, each) for each in outer if each.digest)
         remote = tuple(self._remote[path] for path in spec.flow.remote_inputs if path in self._remote)
         flow = spec.flow._replace(inputs=tuple(found[path] for path in sorted(found)), remote=remote)
@@ -240,12 +240,15 @@ class Reader:
         is_a_product: Callable[[str, os.stat_result], bool],
         is_fed: Callable[[str, os.stat_result], bool] | None = None,
         made: Container[str] = (),
+        reader: TaskState | None = None,
     ) -> tuple[tuple[Input, ...], str | None]:
         base, found, lacking, left_out = f"{self._root}/{folder}", dict[str, Input](), None, list[str]()
+        replaced = self._replaced_after(reader, folder, patterns, before) if reader and self._state.later_ones else {}
         for pattern in patterns:
             matched = (pattern == "." and shared_disk.is_folder(base)) or (
                 bool(made) and paths.pattern_in(folder, pattern) in made
             )
+            matched = matched or bool(replaced and paths.select(pattern, replaced))
             for name, status in paths.expand(base, pattern, self._skip, self._globber):
                 if self._is_the_drivers(folder, name, pattern):
                     continue
@@ -263,12 +266,22 @@ class Reader:
                 else:
                     found[name] = self._input(folder, name, status, before.get(name))
             lacking = lacking or (None if matched else pattern)
+        found.update(replaced)
         for name in (
             _folders_of(left_out) - _folders_of(each for each in found if not each.endswith("/")) if left_out else ()
         ):
             if name not in before and name[:-1] not in patterns:  # It has only been made to hold them.
                 found.pop(name, None)
         return tuple(found[name] for name in sorted(found)), lacking
+
+    def _replaced_after(
+        self, reader: TaskState, folder: str, patterns: Sequence[str], before: Mapping[str, Input]
+    ) -> dict[str, Input]:
+        """In an open run, an input that a later task has replaced or removed is still what the reader was given."""
+        files = (each for each in before.values() if each.digest and paths.covers(patterns, each.path))
+        return {
+            each.path: each for each in files if self._products.is_a_later_ones(reader, paths.join(folder, each.path))
+        }
 
     def _is_the_drivers(self, folder: str, name: str, pattern: str) -> bool:
         success_file = self._request.success_file

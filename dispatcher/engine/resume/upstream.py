@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from dispatcher.engine.files import staying
 from dispatcher.engine.ledger.ledger import is_as_hashed
@@ -81,10 +81,6 @@ class Upstream:
     def before(self, position: int) -> list[int]:
         """The positions of its producers, if all tasks are being admitted together."""
         return [tie.producer for tie in self._graph.ties.get(position, ())]
-
-    def earlier_readers(self, position: int) -> Collection[int]:
-        """Likewise, in an open run."""
-        return self._graph.too_late.get(position, ())
 
     def made_for(self, position: int) -> tuple[str, ...]:
         return self._graph.made.get(position - self._shift, ())

@@ -61,8 +61,8 @@ class Neighbourhoods:
         return [task for place in places for task in self._folders.around(place)]
 
     def readers_of(self, folder: str) -> list[TaskState]:
-        """The admitted tasks whose inputs may reach into it."""
-        near = (task for task in self.around([folder]) if task.spec.forward)
+        """The admitted tasks whose inputs or outputs may reach into it."""
+        near = self.around([folder])
         return list(filter(self._session.has_admitted, dict.fromkeys([*near, *self._readers.around(folder)])))
 
     def are_apart(self, tasks: Iterable[TaskState]) -> bool:

@@ -8,7 +8,7 @@ import graphlib
 import itertools
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from dispatcher.config.checking import suggestion
@@ -16,6 +16,7 @@ from dispatcher.engine.rules.overlap import Writers
 from dispatcher.errors import ConfigError
 from dispatcher.helpers import paths
 from dispatcher.helpers.lookup import Listing
+from dispatcher.helpers.mentions import mentions_in, plain_names
 from dispatcher.model import NO_FLOW, Flow, TaskSpec
 
 T = TypeVar("T")
@@ -34,7 +35,6 @@ class Graph(NamedTuple):
     ties: dict[int, tuple[Tie, ...]]
     made: dict[int, tuple[str, ...]]  # The patterns of its inputs, from the work dir, that producers are to fill.
     order: Sequence[int]  # All tasks, each after its producers.
-    too_late: Mapping[int, Collection[int]] = {}  # For a task in turn: those before it that would read its outputs.
 
 
 def of(specs: Sequence[TaskSpec], infers: bool = True, in_turn: Container[int] = ()) -> Graph:
@@ -42,25 +42,46 @@ def of(specs: Sequence[TaskSpec], infers: bool = True, in_turn: Container[int] =
 
     The tasks that came `in_turn`, as in an open run, feed none that came before them.
     """
-    finder, ties, made, too_late = _Finder(specs), {}, {}, dict[int, dict[int, None]]()
+    finder, ties, made = _Finder(specs, bool(in_turn)), {}, {}
     shared = paths.shared_folders(spec.folder for spec in specs) if infers else set()
     for index, spec in enumerate(specs):
         if spec.flow is NO_FLOW and spec.folder not in shared:
             continue
-        found = {pattern: finder.makers_of(pattern, spec.folder) for pattern in spec.flow.outer if infers}
         named = [finder.named(name, index) for name in spec.flow.after]
+        earlier = {tie.producer for each in named for tie in each}
+        found = {pattern: finder.makers_of(pattern, spec.folder, earlier) for pattern in spec.flow.outer if infers}
         for pattern in spec.forward if spec.folder in shared else ():
-            earlier = {tie.producer for each in named for tie in each}
             found[paths.pattern_in(spec.folder, pattern)] = finder.neighbours_making(pattern, spec, earlier)
         if in_turn:
-            for tie in (tie for each in found.values() for tie in each if _is_too_late(tie, index, in_turn)):
-                too_late.setdefault(tie.producer, {})[index] = None
             found = {pattern: _before(index, each, in_turn) for pattern, each in found.items()}
             named = [_before(index, each, in_turn) for each in named]
         found = {pattern: others for pattern, each in found.items() if (others := _without(index, each))}
         if merged := _merged([*found.values(), *named]):
             ties[index], made[index] = merged, tuple(found)
-    return Graph(ties, made, _in_order(specs, ties) if ties else range(len(specs)), too_late)
+    return Graph(ties, made, _in_order(specs, ties) if ties else range(len(specs)))
+
+
+def earlier_readers(specs: Sequence[TaskSpec], first: int) -> dict[int, list[int]]:
+    """For tasks in turn, from the `first` on: those before each that read, or have as an output, what it writes."""
+    finder = _Finder([_with_all_that_it_writes(spec) for spec in specs[first:]], in_turn=True)
+    shared, found = paths.shared_folders(spec.folder for spec in specs), defaultdict[int, list[int]](list)
+    for index, spec in enumerate(specs[:-1]):
+        ties = [tie for pattern in spec.flow.outer for tie in finder.makers_of(pattern, spec.folder, ())]
+        if spec.folder in shared:
+            ties += (tie for pattern in spec.forward for tie in finder.neighbours_making(pattern, spec, ()))
+            for name in (each for each in spec.results if each not in paths.CATCH_ALLS):
+                rivals = finder.neighbours_making(name, spec, ())
+                ties += (tie for tie in rivals if not (_is_a_pattern(name) and _is_a_pattern(tie.names[0])))
+        later = ((first + tie.producer, tie.names[0]) for tie in ties if first + tie.producer > index)
+        for position in {at for at, name in later if name not in specs[at].logs or specs[at].folder != spec.folder}:
+            found[position].append(index)
+    return dict(found)
+
+
+def _with_all_that_it_writes(spec: TaskSpec) -> TaskSpec:
+    """As outputs. Of what it does not declare, its command may show that it rewrites or removes an input."""
+    rewritten = (name for name in plain_names(mentions_in(spec.steps).written) if paths.covers(spec.forward, name))
+    return as_a_producer(spec)._replace(outputs=tuple(dict.fromkeys((*spec.writes, *rewritten))), optional=())
 
 
 def as_a_producer(spec: TaskSpec) -> TaskSpec:
@@ -81,15 +102,21 @@ def out_of_reach(wanted: Iterable[T], start: Iterable[T], next_to: Callable[[T],
 
 
 class _Finder:
-    def __init__(self, specs: Sequence[TaskSpec]) -> None:
-        self._specs = specs
+    def __init__(self, specs: Sequence[TaskSpec], in_turn: bool) -> None:
+        self._specs, self._in_turn = specs, in_turn
         # Neighbours in the list often ask alike, and then share the answer.
         self._matching = functools.lru_cache(256)(self._outputs_matching)
         self._beside = functools.lru_cache(256)(self._made_beside)
 
-    def makers_of(self, pattern: str, folder: str) -> tuple[Tie, ...]:
-        """For an input that leaves the folder. It may come back to it."""
+    def makers_of(self, pattern: str, folder: str, earlier: Collection[int]) -> tuple[Tie, ...]:
+        """For an input that leaves the folder. It may come back to it.
+
+        Any output of the tasks that it is said to come after, the `earlier`, may be a folder that a wildcard enters.
+        """
         ties = self._matching(pattern)
+        if earlier and paths.is_glob(pattern):
+            unsure = (tie for tie in self._outputs.at(pattern) if tie.producer in earlier)
+            ties += tuple(tie for tie in unsure if not _meet(pattern, self._specs[tie.producer], tie.names[0]))
         is_own = [self._specs[tie.producer].folder == folder and _is_a_pattern(tie.names[0]) for tie in ties]
         return tuple(tie for tie, skip in zip(ties, is_own, strict=True) if not skip) if any(is_own) else ties
 
@@ -117,7 +144,7 @@ class _Finder:
 
     def _outputs_matching(self, pattern: str) -> tuple[Tie, ...]:
         found = self._outputs.at("*" if pattern == "." else pattern)
-        return tuple(tie for tie in found if _meet(pattern, self._specs[tie.producer].folder, tie.names[0]))
+        return tuple(tie for tie in found if _meet(pattern, self._specs[tie.producer], tie.names[0]))
 
     def _made_beside(self, folder: str, pattern: str) -> tuple[Tie, ...]:
         """Where tasks work in one folder, patterns say too little of who reads whose files."""
@@ -128,7 +155,11 @@ class _Finder:
                 return not _is_within(folder, producer.folder)
             if producer.folder != folder or not _is_a_pattern(pattern):
                 return True
-            return not (_is_a_pattern(name) or pattern in paths.CATCH_ALLS or pattern in producer.forward)
+            if pattern in paths.CATCH_ALLS:
+                return False
+            if self._in_turn:  # No circle can come of it.
+                return paths.covers([pattern], name)
+            return not (_is_a_pattern(name) or pattern in producer.forward)
 
         return tuple(filter(counts, self._matching(paths.pattern_in(folder, pattern))))
 
@@ -161,13 +192,13 @@ def _is_within(path: str, folder: str) -> bool:
     return path == folder or folder in paths.above(path)
 
 
-def _meet(pattern: str, folder: str, output: str) -> bool:
+def _meet(pattern: str, producer: TaskSpec, output: str) -> bool:
     """Whether an input takes in some of an output that `Writers` has found for it.
 
-    An output is taken for a folder only if the input has its very name, and more after that.
+    An output is taken for a folder only if the input or the producer's command has its very name, and more after that.
     """
-    path, wanted = paths.join(folder, output), pattern.split("/")
-    if output in paths.CATCH_ALLS or paths.covers([pattern], path):
+    path, wanted = paths.join(producer.folder, output), pattern.split("/")
+    if output in paths.CATCH_ALLS or paths.covers([pattern], path) or _is_shown_as_a_folder(output, producer):
         return True
     if "**" in wanted or "**" in output:
         return _is_a_pattern(output) and fnmatch.fnmatchcase(wanted[-1], posixpath.basename(output))
@@ -177,16 +208,17 @@ def _meet(pattern: str, folder: str, output: str) -> bool:
     return _is_a_pattern(output)
 
 
+def _is_shown_as_a_folder(output: str, producer: TaskSpec) -> bool:
+    mentions = mentions_in(producer.steps)
+    return any(word.removeprefix("./").startswith(f"{output}/") for word in (*mentions.written, *mentions.read))
+
+
 def _without(index: int, ties: tuple[Tie, ...]) -> tuple[Tie, ...]:
     return tuple(tie for tie in ties if tie.producer != index) if any(tie.producer == index for tie in ties) else ties
 
 
 def _before(index: int, ties: tuple[Tie, ...], in_turn: Container[int]) -> tuple[Tie, ...]:
-    return tuple(tie for tie in ties if not _is_too_late(tie, index, in_turn))
-
-
-def _is_too_late(tie: Tie, index: int, in_turn: Container[int]) -> bool:
-    return tie.producer > index and tie.producer in in_turn
+    return tuple(tie for tie in ties if tie.producer < index or tie.producer not in in_turn)
 
 
 def _merged(groups: Iterable[tuple[Tie, ...]]) -> tuple[Tie, ...]:

@@ -1,0 +1,164 @@
+"""Every kind of declared file takes part in the order of an open run, and the order outlasts a script."""
+
+import pytest
+
+from dispatcher import ChangeError, ConfigError, Task
+from tests.open_runs.test_futures import opened
+from tests.pipelines.study import ran_since
+
+BOTH_WAYS = pytest.mark.parametrize("holding", ["in-place", "copied"])
+
+
+def one_by_one(lab, tasks, **options):
+    with opened(lab, **options) as run:
+        for task in tasks:
+            run.submit(task).result()
+
+
+def rounds(lab, *turns, first=""):
+    """Each has its number, and then all that its pattern has found."""
+    commands = {n: f"{first * (n == 0)}{lab.note(f'r{n}')}; v=$(cat ../r*/out); echo {n} $v >out" for n in turns}
+    return [Task(command, f"r{n}", ["../r*/out"], ["out"]) for n, command in commands.items()]
+
+
+@pytest.fixture
+def seeded(held):
+    held.write("rs/out", "s\n")
+    return held
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize(
+    ("command", "inputs", "outputs"),
+    [("echo new >x", [], ["x"]), ("echo new >>x", ["x"], ["x"])],
+    ids=["replaced", "added to"],
+)
+def test_an_input_that_a_later_task_writes_has_not_changed(held, command, inputs, outputs):
+    held.write("b/x", "old\n")
+    tasks = [
+        Task(f"{held.note('a')}; cat ../b/x >out", "a", ["../b/x"], ["out"]),
+        Task(f"{held.note('b')}; {command}", "b", inputs, outputs),
+    ]
+    for _ in range(2):
+        one_by_one(held, tasks)
+    assert (held.read("a/out"), held.ran()) == ("old\n", {"a": 1, "b": 1})
+    (held.work / "a/out").unlink()
+    with pytest.raises(ConfigError, match="has replaced its input b/x"):
+        one_by_one(held, tasks)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later"),
+    [
+        pytest.param(("a", ["../b/x*"], ["out"]), Task("true", "b", checkpoint_files=["x2"]), id="a checkpoint"),
+        pytest.param(("a", ["../b*/x"], ["out"]), Task("true", "b2", outlog="x"), id="a log"),
+        pytest.param(("a", ["../b/x"], ["out"]), Task("sed -i s/a/b/ x", "b", ["x"]), id="a rewritten input"),
+        pytest.param(("b", ["x"], ["out"]), Task("mv x y", "b", ["x"], ["y"]), id="a moved input"),
+        pytest.param(("b", [], ["o*"]), Task("true", "b", [], ["other"]), id="an output under its pattern"),
+        pytest.param((".", [], ["out", "b"]), Task("true", "b", [], ["y"]), id="an output in its folder of results"),
+        pytest.param(("b", ["x*"], ["out"]), Task("true", "b", [], ["x1_*"]), id="a pattern within a pattern"),
+    ],
+)
+def test_a_task_that_would_write_under_an_earlier_one_is_refused(lab, earlier, later):
+    lab.write("b/x")
+    with opened(lab) as run:
+        run.submit(Task(f"{lab.gate()}; mkdir -p b; touch out", *earlier))
+        with pytest.raises(ConfigError, match="Submit producers first"):
+            run.submit(later)
+        lab.open()
+
+
+def test_trials_in_one_folder_whose_patterns_only_might_meet_run_side_by_side(lab):
+    lab.write("s/model.py")
+    with opened(lab, {"para_deg": 2}) as run:
+        for n in "12":
+            command = f"{lab.note(n)}; {lab.gate()}; touch t{n}_out {n}.log"
+            run.submit(Task(command, "s", ["*.py"], [f"t{n}_*", "*.log"]))
+        lab.wait_for("1", "2")
+        lab.open()
+
+
+@BOTH_WAYS
+def test_a_loop_in_one_folder_may_have_patterns_as_outputs(held):
+    held.write("s/s.dat", "s\n")
+    tasks = [
+        Task(f"{held.note(n)}; v=$(cat *.dat); echo {n} $v >{n}_a.dat", "s", ["*.dat"], [f"{n}_*.dat"]) for n in "012"
+    ]
+    for _ in range(2):
+        one_by_one(held, tasks)
+    assert [held.read(f"s/{n}_a.dat") for n in "012"] == ["0 s\n", "1 0 s s\n", "2 0 s 1 0 s s s\n"]
+    assert set(held.ran().values()) == {1}
+
+
+@BOTH_WAYS
+def test_a_result_that_a_later_task_has_replaced_is_not_made_again(held):
+    tasks = [
+        Task(f"{held.note(n)}; echo {n} >1.dat", "s", [], [output]) for n, output in (("a", "*.dat"), ("b", "1.dat"))
+    ]
+    for _ in range(2):
+        one_by_one(held, tasks)
+    assert (held.read("s/1.dat"), held.ran()) == ("b\n", {"a": 1, "b": 1})
+
+
+def test_an_output_among_the_common_inputs_is_refused(lab):
+    lab.write("b/x")
+    with lab.submission([], forward_common_files=["b"]).open() as run, pytest.raises(ConfigError, match="b/y, which"):
+        run.submit(Task("touch y", "b", [], ["y"]))
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize(
+    ("before", "now", "in_the_way", "results"),
+    [
+        pytest.param((0, 1), (1, 0), "r0/out", {1: "1 s\n", 0: "0 1 s s\n"}, id="swapped"),
+        pytest.param((0, 2), (0, 1, 2), "r2/out", {1: "1 0 s s\n", 2: "2 0 s 1 0 s s s\n"}, id="inserted"),
+    ],
+)
+def test_a_round_whose_old_result_an_earlier_one_was_given_is_refused(seeded, before, now, in_the_way, results):
+    one_by_one(seeded, rounds(seeded, *before))
+    with pytest.raises(ConfigError, match=f"comes too late.* move {in_the_way} away"):
+        one_by_one(seeded, rounds(seeded, *now))
+    (seeded.work / in_the_way).unlink()
+    one_by_one(seeded, rounds(seeded, *now))
+    ran_since(seeded)
+    one_by_one(seeded, rounds(seeded, *now))
+    assert ({n: seeded.read(f"r{n}/out") for n in results}, ran_since(seeded)) == (results, [])
+
+
+@pytest.mark.parametrize("holding", ["copied"])
+def test_a_script_that_leaves_a_round_out_does_not_undo_the_order(seeded):
+    one_by_one(seeded, rounds(seeded, 0, 1))
+    seeded.write("rs/out", "new\n")
+    one_by_one(seeded, rounds(seeded, 1))
+    one_by_one(seeded, rounds(seeded, 0, 1))
+    assert (seeded.read("r0/out"), seeded.read("r1/out")) == ("0 new\n", "1 0 new new\n")
+
+
+@pytest.mark.parametrize("holding", ["copied"])
+def test_an_edited_command_does_not_read_its_own_old_result(seeded):
+    one_by_one(seeded, rounds(seeded, 0, 1))
+    one_by_one(seeded, rounds(seeded, 0, 1, first="true; "))
+    assert (seeded.read("r0/out"), seeded.read("r1/out")) == ("0 s\n", "1 0 s s\n")
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("is_open", [True, False])
+def test_a_folder_that_was_not_waited_for_is_an_error_and_then_read(held, is_open):
+    def study():
+        if is_open:
+            with opened(held) as run:
+                for task in tasks:
+                    run.submit(task)
+        else:
+            held.run(tasks)
+
+    held.write("d/p/x.dat", "old\n")
+    wait = f"until grep -q read {held.ledger}; do sleep 0.1; done"
+    tasks = [
+        Task(f"{wait}; sleep 1; mkdir q; cd q; echo new >y.dat", "d", [], ["q"]),
+        Task(f"cat ../d/*/*.dat >out; {held.note('read')}", "a", ["../d/*/*.dat"], ["out"]),
+    ]
+    with pytest.raises(ChangeError, match=r"d/q/y\.dat changed"):
+        study()
+    study()
+    assert held.read("a/out") == "old\nnew\n"
