@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 BLOCK = 1 << 20
 LARGE = 16 << 20  # From this size a file is tracked on its own, so that a broken transfer need not repeat it.
+_ONE_AT_A_TIME = threading.RLock()  # From a look at what is in the way until the result has taken its place.
 OWN_FILES = "If your script writes it for each task, give it a new name each time"
 _ONE_FOLDERS_TROUBLE = (
     errno.EACCES, errno.EPERM, errno.EROFS, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENOTEMPTY,
@@ -209,7 +210,9 @@ class Inbox:
         on_large: Callable[[str, int], None] = lambda path, mtime: None,
         gate: Gate | None = None,
         logs: LogBox | None = None,
+        site: str = "",
     ) -> None:
+        """Each `site` has its own name for a file on its way in, as several may fill one folder at once."""
         self.logs = logs or LogBox()
         self.work_dir = os.path.realpath(work_dir)
         self.scratch = scratch  # For temporary files; perhaps on another disk than the work dir.
@@ -222,7 +225,7 @@ class Inbox:
         self._folders = {"": self.work_dir}
         self._bounds = {"": self.work_dir}  # For each of those: the work dir, or the linked folder that it is in.
         # In the result's own folder, so that it gets the group and the access list that this gives new files.
-        self._partial_name = paths.partial_name(scratch.stem)
+        self._partial_name = paths.partial_name(scratch.stem + site)
 
     def has(self, path: str) -> bool:
         """Whether this large file came whole in an earlier try."""
@@ -321,7 +324,8 @@ class Inbox:
                 if mtime_ns:
                     os.utime(partial, ns=(time.time_ns(), mtime_ns))
                 if refusal is None:
-                    self._move_into_place(path, partial, target)
+                    with _ONE_AT_A_TIME:
+                        self._move_into_place(path, partial, target)
                 elif self.gate.can_do_without(path, partial):
                     self.turned_away[path], self.received[path] = partial, 0
                 else:
@@ -357,7 +361,8 @@ class Inbox:
             unknown.append(folder)
             folder = folder.rpartition("/")[0]
         for folder in reversed(unknown):
-            self._enter(folder, mode if folder == path else 0o777)
+            with _ONE_AT_A_TIME:
+                self._enter(folder, mode if folder == path else 0o777)
         return self._folders[path]
 
     def _enter(self, path: str, mode: int) -> None:

@@ -245,7 +245,9 @@ class Downloader:
         aside = Aside(superseded)
         with disk_errors(self._work_dir):
             scratch.mkdir(exist_ok=True)
-        with contextlib.closing(Inbox(self._work_dir, scratch, self._meter, gate=aside)) as inbox:
+        with contextlib.closing(
+            Inbox(self._work_dir, scratch, self._meter, gate=aside, site=self._target.site)
+        ) as inbox:
             self._target.context.get(self._target.run, [_checkpoint_of(task) for task in tasks], inbox)
         with disk_errors(superseded):
             superseded.sync()
@@ -259,9 +261,8 @@ class Downloader:
         record = self._session.record
         with disk_errors(self._work_dir):
             record.scratch.mkdir(exist_ok=True)
-        inbox = Inbox(
-            self._work_dir, record.scratch, self._meter, record.state.arrived, self._note_large_file, landing, logs
-        )
+        have, site = record.state.arrived, self._target.site
+        inbox = Inbox(self._work_dir, record.scratch, self._meter, have, self._note_large_file, landing, logs, site)
         landing.received = inbox.received
         asked = [want for want in wants if want.patterns or want.logs]
         with contextlib.closing(inbox), contextlib.closing(landing):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import threading
 from collections.abc import Container, Iterable
 
 from dispatcher.engine.ledger.ledger import is_as_hashed
@@ -34,9 +35,8 @@ class Originals:
             if file.size <= SMALL and not self.has(file) and is_as_hashed(path, [file]):
                 with disk_errors(self._folder):
                     make_folders(self._folder, 0o700)
-                    os.replace(
-                        shutil.copy2(path, self._folder / paths.partial_name("copy")), self._folder / file.digest
-                    )
+                    draft = self._folder / paths.partial_name(str(threading.get_ident()))  # Each site has a thread.
+                    os.replace(shutil.copy2(path, draft), self._folder / file.digest)
 
     def has(self, file: Input) -> bool:
         return bool(file.digest) and is_as_hashed(f"{self._folder}/{file.digest}", [file])
