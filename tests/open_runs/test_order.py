@@ -162,3 +162,50 @@ def test_a_folder_that_was_not_waited_for_is_an_error_and_then_read(held, is_ope
         study()
     study()
     assert held.read("a/out") == "old\nnew\n"
+
+
+IN_ONE_FOLDER = pytest.mark.parametrize(
+    ("pattern", "output"),
+    [("t*/x.dat", "t1"), ("**/x.dat", "t1"), ("t*/x.dat", "t1/*"), ("../*/*/*.dat", "t1/x*.dat"), ("t*", "t1/*.dat")],
+)
+
+
+def writer_and_reader(lab, pattern, output):
+    lab.write("a/t0/x.dat", "0\n")
+    return (
+        Task(f"{lab.gate()}; mkdir -p t1; echo 1 >t1/x.dat", "a", [], [output]),
+        Task(f"{lab.gate()}; cat t*/x.dat >sum", "a", [pattern], ["sum"]),
+    )
+
+
+@IN_ONE_FOLDER
+def test_a_reader_waits_for_a_folder_or_a_pattern_in_its_own_folder(lab, pattern, output):
+    with opened(lab) as run:
+        for task in writer_and_reader(lab, pattern, output):
+            run.submit(task)
+        assert [feed.names for feed in lab.state.listed[1].spec.flow.feeds] == [(output,)]
+        lab.open()
+    assert lab.read("a/sum") == "0\n1\n"
+
+
+@IN_ONE_FOLDER
+def test_and_is_not_overtaken_by_one(lab, pattern, output):
+    writer, reader = writer_and_reader(lab, pattern, output)
+    with opened(lab) as run:
+        run.submit(reader)
+        with pytest.raises(ConfigError, match="Submit producers first"):
+            run.submit(writer)
+        lab.open()
+
+
+@BOTH_WAYS
+def test_the_log_in_a_growing_folder_is_no_input(held):
+    held.write("seed", "s\n")
+    tasks = []
+    for n in range(3):
+        source = f"../m{n - 1}/model" if n else "../seed"
+        tasks.append(Task(f"{held.note(f'l{n}')}; cat {source} >{n}.dat; echo done", "data", [source], [f"{n}.dat"]))
+        tasks.append(Task(f"{held.note(f'm{n}')}; cat ../data/*.dat >model", f"m{n}", ["../data"], ["model"]))
+    for _ in range(2):
+        one_by_one(held, tasks)
+    assert (held.read("m2/model"), set(held.ran().values())) == ("s\n" * 4, {1})

@@ -37,6 +37,7 @@ class Fed:
         self._producers = {(each.spec.folder, name): each for each in producers for name in each.names}
         self._patterns = Patterns(self._producers)
         self.folders = {folder for folder, _ in self._producers}
+        self.logs = {paths.join(each.spec.folder, name) for each in self._producers.values() for name in each.spec.logs}
         fixed = (paths.join(folder, paths.fixed_part(name)) for folder, name in self._producers)
         self._on_the_way = {f"{each}/" for path in fixed for each in paths.above(path)}
 

@@ -16,7 +16,7 @@ from dispatcher.engine.resume.scan import Reader
 from dispatcher.engine.resume.undeclared import Undeclared, words_for
 from dispatcher.engine.rules import parts
 from dispatcher.engine.session import Session
-from dispatcher.helpers import log
+from dispatcher.helpers import log, paths
 from dispatcher.helpers.disk import disk_errors
 from dispatcher.model import TaskSpec
 from dispatcher.record.rows import TaskState
@@ -92,8 +92,9 @@ def _doubts(
         log.warn(f"{log.some(list(outdated), 3)} changed after some tasks ran: their results are of the old content")
 
 
-def _is_an_earlier_ones(holding: Holding, reader: TaskState, path: str) -> bool:
-    """By hand, the reader would have found it."""
+def _is_an_earlier_ones(holding: Holding, reader: TaskState, name: str) -> bool:
+    """By hand, the reader would have found it. The name is in its folder, or else in the work dir."""
+    path = paths.join(reader.spec.folder, name) if paths.covers(reader.spec.forward, name) else name
     found = holding.books.ledger.classify(path, None)
     writer = found.writer if found.kind is Kind.OTHERS and found.role is Role.RESULT else None
     return writer is not None and writer.position is not None and writer.position < reader.index

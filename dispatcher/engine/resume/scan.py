@@ -203,7 +203,11 @@ class Reader:
 
         inputs, lacking = self._inputs(spec.folder, spec.forward, before, is_a_product, is_fed, made, old)
         inputs = self._with_named(spec, old, inputs, before, is_fed) if spec.forwards_named else inputs
-        is_any_tasks = functools.partial(self._products.beyond_the_folder, spec, old)
+
+        def is_any_tasks(path: str, status: os.stat_result) -> bool:
+            """All commands in a folder append to its logs, so the ledger cannot follow those."""
+            return path in fed.logs or self._products.beyond_the_folder(spec, old, path, status)
+
         outer, absent = self._inputs(".", spec.flow.outer, beyond, is_any_tasks, is_fed, made, old)
         found.update((each.path, each) for each in outer if each.digest)
         remote = tuple(self._remote[path] for path in spec.flow.remote_inputs if path in self._remote)

@@ -49,7 +49,7 @@ def of(specs: Sequence[TaskSpec], infers: bool = True, in_turn: Container[int] =
             continue
         named = [finder.named(name, index) for name in spec.flow.after]
         earlier = {tie.producer for each in named for tie in each}
-        found = {pattern: finder.makers_of(pattern, spec.folder, earlier) for pattern in spec.flow.outer if infers}
+        found = {pattern: finder.makers_of(pattern, spec, earlier) for pattern in spec.flow.outer if infers}
         for pattern in spec.forward if spec.folder in shared else ():
             found[paths.pattern_in(spec.folder, pattern)] = finder.neighbours_making(pattern, spec, earlier)
         if in_turn:
@@ -66,7 +66,7 @@ def earlier_readers(specs: Sequence[TaskSpec], first: int) -> dict[int, list[int
     finder = _Finder([_with_all_that_it_writes(spec) for spec in specs[first:]], in_turn=True)
     shared, found = paths.shared_folders(spec.folder for spec in specs), defaultdict[int, list[int]](list)
     for index, spec in enumerate(specs[:-1]):
-        ties = [tie for pattern in spec.flow.outer for tie in finder.makers_of(pattern, spec.folder, ())]
+        ties = [tie for pattern in spec.flow.outer for tie in finder.makers_of(pattern, spec, ())]
         if spec.folder in shared:
             ties += (tie for pattern in spec.forward for tie in finder.neighbours_making(pattern, spec, ()))
             for name in (each for each in spec.results if each not in paths.CATCH_ALLS):
@@ -108,28 +108,43 @@ class _Finder:
         self._matching = functools.lru_cache(256)(self._outputs_matching)
         self._beside = functools.lru_cache(256)(self._made_beside)
 
-    def makers_of(self, pattern: str, folder: str, earlier: Collection[int]) -> tuple[Tie, ...]:
-        """For an input that leaves the folder. It may come back to it.
+    def makers_of(self, pattern: str, spec: TaskSpec, earlier: Collection[int]) -> tuple[Tie, ...]:
+        """For an input that leaves the folder. It may come back to it. The task is said to come after the `earlier`."""
 
-        Any output of the tasks that it is said to come after, the `earlier`, may be a folder that a wildcard enters.
-        """
-        ties = self._matching(pattern)
-        if earlier and paths.is_glob(pattern):
-            unsure = (tie for tie in self._outputs.at(pattern) if tie.producer in earlier)
-            ties += tuple(tie for tie in unsure if not _meet(pattern, self._specs[tie.producer], tie.names[0]))
-        is_own = [self._specs[tie.producer].folder == folder and _is_a_pattern(tie.names[0]) for tie in ties]
-        return tuple(tie for tie, skip in zip(ties, is_own, strict=True) if not skip) if any(is_own) else ties
+        def counts(tie: Tie) -> bool:
+            if self._specs[tie.producer].folder != spec.folder or not _is_a_pattern(name := tie.names[0]):
+                return True
+            return name not in spec.results and self._do_patterns_meet(pattern, name)
+
+        ties = self._matching(pattern) + self._perhaps_folders(pattern, earlier)
+        return ties if all(map(counts, ties)) else tuple(filter(counts, ties))
 
     def neighbours_making(self, pattern: str, spec: TaskSpec, earlier: Collection[int]) -> tuple[Tie, ...]:
         """For an input in the task's own folder. Tasks that list the same pattern of outputs each have their own.
 
         Of the tasks that it is said to come after, the `earlier`, patterns count too.
         """
-        ties = self._beside(spec.folder, pattern)
+        ties, path = self._beside(spec.folder, pattern), paths.pattern_in(spec.folder, pattern)
         if earlier:
-            all_ties = self._matching(paths.pattern_in(spec.folder, pattern))
+            all_ties = self._matching(path) + self._perhaps_folders(path, earlier)
             ties += tuple(tie for tie in all_ties if tie.producer in earlier and tie.names[0] not in paths.CATCH_ALLS)
         return tuple(tie for tie in ties if not (_is_a_pattern(tie.names[0]) and tie.names[0] in spec.results))
+
+    def _perhaps_folders(self, pattern: str, earlier: Collection[int]) -> tuple[Tie, ...]:
+        """Those outputs of the `earlier` that a wildcard would enter if they were folders."""
+        found = self._outputs.at(pattern) if earlier and paths.is_glob(pattern) else ()
+        return tuple(
+            tie
+            for tie in found
+            if tie.producer in earlier and not _meet(pattern, self._specs[tie.producer], tie.names[0])
+        )
+
+    def _do_patterns_meet(self, pattern: str, output: str) -> bool:
+        """In one folder. Only in turn, where no circle can come of it, and if one's names are all among the other's."""
+        if not self._in_turn or output in paths.CATCH_ALLS:
+            return False
+        one, other = posixpath.basename(pattern), posixpath.basename(output)
+        return fnmatch.fnmatchcase(one, other) or fnmatch.fnmatchcase(other, one)
 
     def named(self, name: str | int, index: int) -> tuple[Tie, ...]:
         if isinstance(name, int):
@@ -157,9 +172,9 @@ class _Finder:
                 return True
             if pattern in paths.CATCH_ALLS:
                 return False
-            if self._in_turn:  # No circle can come of it.
-                return paths.covers([pattern], name)
-            return not (_is_a_pattern(name) or pattern in producer.forward)
+            if _is_a_pattern(name):
+                return self._do_patterns_meet(pattern, name) or (self._in_turn and paths.covers([pattern], name))
+            return self._in_turn or pattern not in producer.forward
 
         return tuple(filter(counts, self._matching(paths.pattern_in(folder, pattern))))
 
