@@ -22,11 +22,14 @@ class Holdback:
     def __init__(self) -> None:
         self.standings: dict[str, stages.Standing] = {}
         self._held: dict[TaskState, int] = {}  # Each with the number of the feed that held it last.
+        self._out_of_turn: set[TaskState] = set()  # Those of them that any task's move may release.
         self._seen = 0  # Of the state's moves.
 
     def woken(self, state: State) -> Iterator[TaskState]:
         for producer in dict.fromkeys(state.moves[self._seen :]) if self._held else ():
             yield from (task for task in state.consumers_of(producer) if task in self._held and task in state.pending)
+        if self._seen < len(state.moves):
+            yield from (task for task in list(self._out_of_turn) if task in state.pending)
 
     def release(
         self, state: State, tasks: list[TaskState], delayed: Container[TaskState], policy: Policy
@@ -45,10 +48,15 @@ class Holdback:
             lambda kind: pools.id_of(kind, policy) if policy.for_profile(kind.profile).pooled else ""
         )
 
+        still_reading = functools.cache(lambda: pipeline.still_reading(state))
+
         def may_go(task: TaskState, feed: Feed) -> bool:
             producer = state.current_version(feed.task)
             if feed.is_missing or producer is None:
                 return feed.is_missing
+            if producer.is_done and any((each, task.tree) in still_reading() for each in producer.earlier_readers):
+                self._out_of_turn.add(task)  # With this task, the result would be sent to where they are at work.
+                return False
             # Its earlier readers are among the tasks before it, or have ended: see resume/turns.py.
             if task.earlier_readers or pipeline.comes_from_home(
                 state, task, producer, feed, policy.traits, policy.site
@@ -76,6 +84,7 @@ class Holdback:
                 self._held[task] = number
                 continue
             del self._held[task]
+            self._out_of_turn.discard(task)
             released.append(task)
             behind = (each for each in state.consumers_of(task) if each in self._held and each in state.pending)
             for entry in self._by_stage(

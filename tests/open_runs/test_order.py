@@ -1,5 +1,7 @@
 """Every kind of declared file takes part in the order of an open run, and the order outlasts a script."""
 
+from concurrent.futures import wait
+
 import pytest
 
 from dispatcher import ChangeError, ConfigError, Task
@@ -209,3 +211,22 @@ def test_the_log_in_a_growing_folder_is_no_input(held):
     for _ in range(2):
         one_by_one(held, tasks)
     assert (held.read("m2/model"), set(held.ran().values())) == ("s\n" * 4, {1})
+
+
+@pytest.mark.parametrize("holding", ["copied"])
+@pytest.mark.parametrize("together", [False, True])
+def test_a_later_result_is_not_sent_to_where_an_earlier_task_runs_again(held, together):
+    """The later task stays as it is, and a third one needs its result."""
+    early = Task(f"{held.note('early')}; {held.gate()}; cat ../a/*.dat >out", "early", ["../a/*.dat"], ["out"])
+    rest = [Task("echo 2 >2.dat", "a", [], ["2.dat"]), Task("cat ../a/*.dat >out", "late", ["../a/*.dat"], ["out"])]
+    held.write("a/1.dat", "1\n")
+    held.open()
+    one_by_one(held, [early, *rest])
+    (held.shared / "go").unlink()
+    held.write("a/1.dat", "new\n")
+    with opened(held, tasks=[early, *rest] * together) as run:
+        for task in [] if together else [early, rest[0]]:
+            run.submit(task)
+        wait([run.submit(rest[1])], timeout=2)  # It may go first, if it goes elsewhere.
+        held.open()
+    assert (held.read("early/out"), held.read("late/out")) == ("new\n", "new\n2\n")

@@ -80,7 +80,11 @@ class Neighbourhoods:
         kept = set(listed)
         for spec in specs:
             # A reader has had files of that folder sent to its tree, which may be an earlier version's results.
-            near = (*self.around([spec.folder]), *self._readers.around(spec.folder))
+            near = [*self.around([spec.folder]), *self._readers.around(spec.folder)]
+            if has_copies:  # Its patterns would find what other tasks have made there, or were sent of such results.
+                places = set(map(paths.fixed_part, spec.flow.outer))
+                fed = (task for place in places for task in self._readers.around(place) if task.spec.flow.feeds)
+                near += (*self.around(places), *fed)
             if not all(task in kept or self._session.has_admitted(task) for task in near if task.tree == tree):
                 return False
             if has_copies and not self._has_just_its_inputs(tree, spec):

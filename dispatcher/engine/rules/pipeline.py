@@ -109,13 +109,22 @@ def _needs_another_tree(task: TaskState) -> bool:
 
 
 def overtaken(state: State, tasks: Iterable[TaskState]) -> dict[TaskState, str]:
-    """With copies, in an open run: those that are to start again in a tree that a later task writes to."""
+    """With copies, in an open run: those that are to start again in a tree that has, or will get, a later result."""
     found = {}
     for task in (each for each in tasks if each.phase is Phase.PENDING and each.is_listed):
-        later = [each for each in state.later_ones.get(task.family, ()) if each.tree == task.tree]
-        if any(each.job for each in later) or not_waiting_for(state, task, later):
+        writers = state.later_ones.get(task.family, ())
+        later = [each for each in writers if each.tree == task.tree]
+        fed = (each for writer in writers for each in state.consumers_of(writer) if each.tree == task.tree)
+        if any(each.job for each in (*later, *fed)) or not_waiting_for(state, task, later):
             found[task] = f"{task.spec.name or task.spec.folder} runs again"
     return found
+
+
+def still_reading(state: State) -> set[tuple[str, str]]:
+    """The family and the tree of each task that a later one must not overtake, and that is still to end."""
+    blocked = stages.blockage(state).blocked
+    tasks = (task for task in state.listed if task.family in state.later_ones and task not in blocked)
+    return {(task.family, task.tree) for task in tasks if task.phase in (Phase.PENDING, Phase.LIVE) and not task.cancel}
 
 
 def not_waiting_for(state: State, task: TaskState, later: Iterable[TaskState]) -> list[TaskState]:
