@@ -9,6 +9,7 @@ import pytest
 
 from dispatcher import ChangeError, ConfigError, DispatcherError, Task, TasksFailedError
 from dispatcher.engine.loop.driver import Driver
+from dispatcher.engine.resume import meanwhile
 from tests.pipelines.study import HOLDINGS, NO_RETRIES, WITH_COPIES, chain, gathering
 from tests.support.waiting import until
 
@@ -158,6 +159,12 @@ def test_if_the_loop_dies_every_open_future_gets_the_error(lab, monkeypatch):
         assert [type(each.exception(20)) for each in waiting] == [ZeroDivisionError] * 3
         with pytest.raises(ZeroDivisionError):
             run.submit(lab.task("late"))
+
+
+def test_so_does_the_future_that_it_was_about_to_settle(lab, monkeypatch):
+    monkeypatch.setattr(meanwhile, "edits_of", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError), opened(lab) as run:
+        assert type(run.submit(lab.task("t")).exception(20)) is ZeroDivisionError
 
 
 def test_an_exception_leaves_the_jobs_running_and_the_next_script_adopts_them(lab):

@@ -241,10 +241,9 @@ class Desk:
                     ticket.begin()
 
     def _tell_of(self, task: TaskState, result: TaskResult) -> None:
-        tickets = self._waiting.pop(task.index)
+        tickets = self._waiting[task.index]
         wanted = sum(not each.cancelled() for each in tickets)
         if task.cancel is Cancel.THIS_RUN and 0 < wanted < len(tickets):  # Submitted again as it was being stopped.
-            self._waiting[task.index] = tickets
             self._session.record.add(entries.Renewed([task.uid]))
             return
         if wanted and not task.is_done:
@@ -253,6 +252,7 @@ class Desk:
             self._doubts.append((doubt, tickets))
         for ticket in tickets:
             self._settle(ticket, (doubt or result) if task.is_done else self._error_for(result))
+        del self._waiting[task.index]  # Last, so that they get the error if any of this fails.
 
     def _doubt_about(self, task: TaskState) -> ChangeError | None:
         """Inputs must stay as they are from `submit` until the result is handed over."""
