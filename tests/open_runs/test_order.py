@@ -35,15 +35,17 @@ def seeded(held):
     [("echo new >x", [], ["x"]), ("echo new >>x", ["x"], ["x"])],
     ids=["replaced", "added to"],
 )
-def test_an_input_that_a_later_task_writes_has_not_changed(held, command, inputs, outputs):
+def test_an_input_that_a_later_task_writes_has_not_changed(held, command, inputs, outputs, caplog):
     held.write("b/x", "old\n")
     tasks = [
+        Task("touch y", "b", [], ["y"]),
         Task(f"{held.note('a')}; cat ../b/x >out", "a", ["../b/x"], ["out"]),
         Task(f"{held.note('b')}; {command}", "b", inputs, outputs),
     ]
     for _ in range(2):
         one_by_one(held, tasks)
     assert (held.read("a/out"), held.ran()) == ("old\n", {"a": 1, "b": 1})
+    assert "changed after" not in caplog.text
     (held.work / "a/out").unlink()
     with pytest.raises(ConfigError, match="has replaced its input b/x"):
         one_by_one(held, tasks)
@@ -230,3 +232,22 @@ def test_a_later_result_is_not_sent_to_where_an_earlier_task_runs_again(held, to
         wait([run.submit(rest[1])], timeout=2)  # It may go first, if it goes elsewhere.
         held.open()
     assert (held.read("early/out"), held.read("late/out")) == ("new\n", "new\n2\n")
+
+
+@pytest.mark.parametrize("holding", ["in-place"])
+def test_the_log_that_later_tasks_share_is_no_input(held):
+    held.write("data/0.dat", "0\n")
+    tasks = [Task(f"{held.note('m')}; cat ../data/*.dat >model", "m", ["../data"], ["model"])]
+    tasks += [Task(f"{held.note(n)}; echo {n} | tee {n}.dat", "data", [], [f"{n}.dat"]) for n in "12"]
+    for _ in range(2):
+        one_by_one(held, tasks)
+    assert (held.read("m/model"), set(held.ran().values())) == ("0\n", {1})
+
+
+@pytest.mark.parametrize("holding", ["in-place"])
+def test_a_later_task_may_be_edited_and_then_come_first(seeded):
+    reader, writer = rounds(seeded, 0)[0], Task("echo 1 >out", "r1", [], ["out"])
+    edited = Task("echo 2 >out", "r1", [], ["out"])
+    for tasks in ([reader, writer], [reader, edited], [edited, reader]):
+        one_by_one(seeded, tasks)
+    assert seeded.read("r0/out") == "0 2 s\n"

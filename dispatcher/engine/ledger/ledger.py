@@ -211,6 +211,8 @@ def _best(writings: Sequence[Writing], task: TaskState | None) -> Writing:
         has_only_seen_it = each.role is Role.MADE and any(other.role is Role.RESULT for other in writings)
         return has_only_seen_it, not is_own, each.task is not task, each.role.value + 10 * (each.task is None)
 
+    if any(each.task and each.role is Role.RESULT for each in writings):  # The record has heard of what had arrived.
+        writings = [each for each in writings if each.task or each.role is not Role.RESULT]
     return min(writings, key=rank)
 
 

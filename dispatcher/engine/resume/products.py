@@ -109,17 +109,19 @@ class Products:
         found = self._ledger.classify(path, None)
         if found.kind is not Kind.USERS and _came_after(reader, found):
             return True
-        at_work = (task for task in later if task.is_unaudited and reader.family in task.earlier_readers)
-        return not self._holding.has_copies and any(self._is_being_written_by(task, path) for task in at_work)
+        in_place = (task for task in later if not self._holding.has_copies and reader.family in task.earlier_readers)
+        return any(self._may_be_writing(task, path) for task in in_place if task.job)
 
-    def _is_being_written_by(self, task: TaskState, path: str) -> bool:
-        """In place, before the ledger has heard of it. What has the name of an output is first set aside."""
+    def _may_be_writing(self, task: TaskState, path: str) -> bool:
+        """Unknown to the ledger: to its log, or before its audit. What has an output's name is first set aside."""
         if task.spec.folder not in paths.above(path):
             return False
+        if (name := path.removeprefix(paths.join(task.spec.folder, ""))) in task.spec.logs or not task.is_unaudited:
+            return name in task.spec.logs
         began = self._books.audit.start_of(task)
         if status := status_of(f"{self._request.work_dir}/{path}"):
             return status.st_ctime_ns >= (began or math.inf)
-        return bool(began) or is_declared(task.spec, path.removeprefix(paths.join(task.spec.folder, "")))
+        return bool(began) or is_declared(task.spec, name)
 
     @property
     def times_tell(self) -> bool:

@@ -16,7 +16,8 @@ from dispatcher.engine.resume.identity import describe
 from dispatcher.engine.rules import graph, pipeline
 from dispatcher.engine.session import Session
 from dispatcher.errors import ConfigError
-from dispatcher.helpers import log, paths, shared_disk
+from dispatcher.helpers import log, paths
+from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import Input, TaskSpec
 from dispatcher.record.entries import CameLater, Entry
 from dispatcher.record.rows import TaskState
@@ -47,7 +48,8 @@ class Turns:
         for index in range(len(self._specs)):
             was[uids[index]] = old.earlier_readers if (old := self._around.olds[index]) else ()
             readers = (self._family(each, uids) for each in self._readers.get(index, ()))
-            now[uids[index]] = tuple(dict.fromkeys((*was[uids[index]], *readers)))
+            known = former.earlier_readers if (former := self._former(index)) else ()
+            now[uids[index]] = tuple(dict.fromkeys((*known, *readers)))
             family = self._family(self._start + index, uids)
             for task in (each for each in self._producers(index) if family in each.earlier_readers):
                 uid = uids[self._around.olds.index(task)] if task in self._around.olds else task.uid
@@ -149,24 +151,26 @@ def require_no_later_results(
             f"{words}, and would read what {describe(at_work[0].spec)} makes, which came after it and has not ended. "
             "Cancel that task, or let it end"
         )
-    left = {path: task for task in later for path in _left_by(session, task)}
-    for path in (each for each in inputs if each in left and not is_as_hashed(f"{root}/{each}", [inputs[each]])):
-        raise ConfigError(
-            f"{words}, but {describe(left[path].spec)}, which came after it, has replaced its input {path}. "
-            "Put the old content back, and have that task write under another name"
-        )
-    seen = (path for path in left if is_in_place and path not in inputs and paths.covers(spec.reads, path))
-    if found := [path for path in seen if shared_disk.is_there(root / path)]:
+    left = [(task, path, time) for task in later for path, time in _left_by(session, task)]
+    for task, path, _ in left:
+        if path in inputs and not is_as_hashed(f"{root}/{path}", [inputs[path]]):
+            raise ConfigError(
+                f"{words}, but {describe(task.spec)}, which came after it, has replaced its input {path}. "
+                "Put the old content back, and have that task write under another name"
+            )
+    seen = ((path, time) for _, path, time in left if is_in_place and path not in inputs)
+    there = (path for path, time in seen if (status := status_of(f"{root}/{path}")) and status.st_mtime_ns == time)
+    if found := [path for path in dict.fromkeys(there) if paths.covers(spec.reads, path)]:
         raise ConfigError(
             f"{words}, and would read what tasks that came after it have made. Move that away first: {log.some(found)}"
         )
 
 
-def _left_by(session: Session, task: TaskState) -> Iterator[str]:
-    """The logs in a shared folder are everyone's."""
+def _left_by(session: Session, task: TaskState) -> Iterator[tuple[str, int]]:
+    """Each file with its time. The logs in a shared folder are everyone's."""
     folder, logs = task.spec.folder, task.spec.logs if task.spec.folder in session.shared_folders else ()
-    names = (name for name, _ in task.files + task.made + task.rewrote)
-    return (paths.join(folder, name) for name in names if not name.endswith("/") and name not in logs)
+    files = task.files + task.made + task.rewrote
+    return ((paths.join(folder, name), time) for name, time in files if not name.endswith("/") and name not in logs)
 
 
 def _inputs_of(spec: TaskSpec) -> dict[str, Input]:
