@@ -102,8 +102,8 @@ _dp_wait() {
     done
 }
 
-# By the watchdog, which has written why, or along with its job.
-_dp_task_was_told() { [[ -e $_dp_tmp/why.$_dp_tag ]] || _dp_is_stopping; }
+# By the watchdog, which has written why, or along with its job. A note that is still empty has had no signal after it.
+_dp_task_was_told() { [[ -s $_dp_tmp/why.$_dp_tag ]] || _dp_is_stopping; }
 
 # With success, at once, and with no sign of a signal. Slurm's steps have their own: see steps.sh.
 _dp_step_ended_plainly() {
@@ -117,7 +117,7 @@ _dp_judge_step() {
     if _dp_task_was_told; then
         _dp_wait_for_group
         _dp_end=stopped
-        if [[ -e $_dp_tmp/why.$_dp_tag ]]; then read -r _dp_end _ <"$_dp_tmp/why.$_dp_tag"; else _dp_stopped=1; fi
+        if [[ -s $_dp_tmp/why.$_dp_tag ]]; then read -r _dp_end _ <"$_dp_tmp/why.$_dp_tag"; else _dp_stopped=1; fi
     elif _dp_steps_were_told; then
         _dp_end=stopped _dp_stopped=1
     elif ((_dp_code)); then

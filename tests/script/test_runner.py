@@ -183,3 +183,9 @@ def test_a_runner_that_ends_between_two_looks_of_its_watchdog_is_not_taken_for_a
         _dp_fetch_orders() {{ echo looked; }}
         _dp_run=$PWD _dp_watchdog"""
     assert subprocess.run(["bash", "-c", script], cwd=tmp_path, capture_output=True, text=True).stdout == "looked\n"
+
+
+def test_a_task_that_ends_while_the_watchdog_writes_why_it_should_does_not_hang_its_job(lab, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(lab.shared))
+    own = f"cd {lab.shared}/.dispatcher.*; until read -r _ _ tag <slot.0 && [ $tag ]; do sleep 0.1; done"
+    assert printed(lab, f"({own}; : >why.$tag); echo done") == "done\n"
