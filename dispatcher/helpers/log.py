@@ -44,7 +44,7 @@ def info(message: str) -> None:
 
 
 def runs_again(number: int, reason: str) -> None:
-    """Finished work is never repeated without a word."""
+    """Finished work is never repeated without a word. So call it before the repeat is recorded."""
     warn(f"{count(number, 'finished task')} {'runs' if number == 1 else 'run'} again: {reason}")
 
 

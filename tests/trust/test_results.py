@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from dispatcher import ChangeError, Task, TasksFailedError
+from dispatcher.record.record import Record
 from tests.support.waiting import until
 from tests.trust.habits import (
     NO_RETRY,
@@ -246,3 +247,33 @@ def test_an_input_that_is_also_an_output_repeats_its_task_when_put_back_and_not_
     held.write("t/in", "v")
     held.run(tasks)
     assert (held.read("t/in"), held.ran()) == ("vx", {"t": 2})
+
+
+class KilledError(Exception):
+    pass
+
+
+@everywhere
+@pytest.mark.parametrize("change", ["input", "outputs", "result"])
+def test_the_reason_for_a_repeat_is_given_before_a_kill_can_lose_it(held, caplog, monkeypatch, change):
+    def add_and_die(record, *new):
+        add(record, *new)
+        if not all(task.is_done for task in record.state.tasks.values()):
+            raise KilledError
+
+    def tasks(*more):
+        return [Task(f"{held.note('a')}; cat in >out; touch more", "a", ["in"], ["out", *more])]
+
+    held.write("a/in", "1")
+    held.run(tasks())
+    (held.work / "a/more").unlink(missing_ok=True)
+    if change == "input":
+        held.write("a/in", "22")
+    elif change == "result":
+        (held.work / "a/out").unlink()
+    changed, add = tasks(*["more"] * (change == "outputs")), Record.add
+    with monkeypatch.context() as patch, pytest.raises(KilledError):
+        patch.setattr(Record, "add", add_and_die)
+        held.run(changed)
+    held.run(changed)
+    assert (held.ran(), "1 finished task runs again" in caplog.text) == ({"a": 2}, True)

@@ -51,6 +51,7 @@ class Admission:
         if decided.moving and not decided.is_earlier_stage and moving.stop_old_jobs(driver):
             decided = self.review(specs)
             decided.require_answers(specs)
+        briefing.say_what_is_decided(driver, decided, is_first)
         if decided.is_earlier_stage:
             # A script has been started again from its top. The record stays with the stage that is unfinished.
             record.close()
@@ -81,7 +82,8 @@ class Admission:
                 driver.site.holding.has_originals and driver.state.replaced
             ):  # Or that waits until they have stopped.
                 driver.site.way.put_inputs_back(driver.state.listed[index])
-        briefing.say_what_follows(driver, decided, is_first)
+        if not (decided.is_earlier_stage or session.request.is_open):
+            briefing.say_what_is_left(driver)
 
     def review(self, specs: Sequence[TaskSpec]) -> Reconciliation:
         """What `admit` would do. With a record that is not locked, it only looks."""

@@ -75,9 +75,9 @@ def _require_the_same_way_up(driver: Driver, on_disk: scan.Scan) -> None:
                 )
 
 
-def say_what_follows(driver: Driver, decided: Reconciliation, is_first: bool) -> None:
-    request, state = driver.session.request, driver.state
-    counts = decided.counts
+def say_what_is_decided(driver: Driver, decided: Reconciliation, is_first: bool) -> None:
+    """Before it is recorded: the session after a kill no longer knows why a task runs again."""
+    request, counts = driver.session.request, decided.counts
     parts = ", ".join(f"{counts[each]:,} {words}" for each, words in _TREATMENTS.items() if counts[each])
     where = " + ".join(site.target.label for site in driver.sites if not site.target.is_dropped)
     if is_first:
@@ -95,8 +95,11 @@ def say_what_follows(driver: Driver, decided: Reconciliation, is_first: bool) ->
             reason if len(repeats) == 1 else f"{reason} ({number:,})" for reason, number in repeats.most_common()
         ]
         log.runs_again(repeats.total(), log.some(reasons, 3))
-    if decided.is_earlier_stage or request.is_open:
-        return
+
+
+def say_what_is_left(driver: Driver) -> None:
+    """Of earlier sessions: results, jobs and machines."""
+    request, state = driver.session.request, driver.state
     if strays := [] if request.selection else _strays_among_inputs(driver):
         log.warn(
             f"a pattern still takes in results of tasks that are no longer listed: {log.some(strays, 3)}. "

@@ -287,8 +287,8 @@ class CommonOutputs:
     def _charge(self, missing: dict[TaskState, str]) -> None:
         failures = {task: Failure(Cause.LOST_OUTPUT, detail=path) for task, path in missing.items()}
         judged = [retries.after_failure(task, failure, self._policy) for task, failure in failures.items()]
-        self._session.record.add(entries.Judged(self._session.now(), judged))
         log.runs_again(len(missing), f"{log.some(sorted(set(missing.values())))} is gone from the common outputs")
+        self._session.record.add(entries.Judged(self._session.now(), judged))
 
     def _run_again(self, again: dict[TaskState, parts.Repeat]) -> None:
         state, record = self._session.state, self._session.record
