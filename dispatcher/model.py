@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dispatcher.helpers.digests import fingerprint
-from dispatcher.helpers.paths import RECORD_FOLDER, pattern_in
+from dispatcher.helpers.paths import RECORD_FOLDER, join, pattern_in
 from dispatcher.resources import Resources
 
 
@@ -141,6 +141,12 @@ class TaskSpec(NamedTuple):
     def reads(self) -> tuple[str, ...]:
         """The patterns of all its inputs, from the work dir."""
         return (*(pattern_in(self.folder, each) for each in self.forward), *self.flow.outer)
+
+    @property
+    def files_read(self) -> dict[str, Input]:
+        """Its inputs that are files, by their paths in the work dir."""
+        own = ((join(self.folder, each.path), each) for each in self.inputs)
+        return {path: file for path, file in (*own, *((each.path, each) for each in self.flow.inputs)) if file.digest}
 
     def with_feeds(self, feeds: Iterable[Feed]) -> TaskSpec:
         return self._replace(flow=self.flow._replace(feeds=tuple(feeds)))

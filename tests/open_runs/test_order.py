@@ -251,3 +251,63 @@ def test_a_later_task_may_be_edited_and_then_come_first(seeded):
     for tasks in ([reader, writer], [reader, edited], [edited, reader]):
         one_by_one(seeded, tasks)
     assert seeded.read("r0/out") == "0 2 s\n"
+
+
+def reader_and_unshown_folder(lab, folder="a", pattern="../d/*/*.dat", name="q"):
+    lab.write("d/p/x.dat", "old\n")
+    return (
+        Task(f"cat {pattern.replace('**', '*')} >out; {lab.note('read')}; {lab.gate()}", folder, [pattern], ["out"]),
+        Task(f"{lab.note('made')}; mkdir {name}; cd {name}; echo new >y.dat", "d", [], [name]),
+    )
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize(("folder", "pattern"), [("a", "../d/*/*.dat"), ("a", "../d/**/*.dat"), ("d", "*/*.dat")])
+def test_a_later_output_that_turns_out_to_be_a_folder_is_no_input(held, folder, pattern, caplog):
+    held.open()
+    tasks = reader_and_unshown_folder(held, folder, pattern)
+    for _ in range(2):
+        one_by_one(held, tasks)
+    assert (held.read(f"{folder}/out"), held.ran()) == ("old\n", {"read": 1, "made": 1})
+    assert "changed" not in caplog.text
+
+
+@BOTH_WAYS
+def test_if_it_has_taken_no_turn_that_is_an_error_and_the_next_script_does_not_hide_it(held):
+    held.open()
+    tasks = reader_and_unshown_folder(held, name="q.1")
+    with pytest.raises(ChangeError, match=r"d/q\.1/y\.dat changed(.|\n)*`after`"):
+        one_by_one(held, tasks)
+    with pytest.raises(ConfigError, match="comes too late"):
+        one_by_one(held, tasks)
+
+
+@BOTH_WAYS
+def test_an_output_that_may_be_a_folder_does_not_have_to_wait(held):
+    with pytest.raises(ChangeError, match=r"d/q/y\.dat changed"), opened(held, {"para_deg": 2}) as run:
+        reader, maker = reader_and_unshown_folder(held)
+        run.submit(reader)
+        held.wait_for("read")
+        run.submit(maker).result()
+        held.open()
+
+
+@BOTH_WAYS
+def test_a_missed_result_is_noticed_by_a_task_that_also_lists_its_whole_folder(held):
+    held.open()
+    held.write("a/settings")
+    reader, maker = reader_and_unshown_folder(held, name="q.1")
+    reader.forward_files.append("*")
+    with pytest.raises(ChangeError, match=r"d/q\.1/y\.dat changed"):
+        one_by_one(held, [reader, maker])
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize(("pattern", "output"), [("*", "r{}.json"), ("**/*.py", "r{}"), ("*.py", "r{}_*")])
+def test_trials_whose_patterns_take_in_no_results_raise_no_doubt(held, pattern, output, caplog):
+    held.write("s/model.py")
+    names = {n: output.format(n) for n in "012"}
+    tasks = [Task(f"{held.note(n)}; touch '{name}'", "s", [pattern], [name]) for n, name in names.items()]
+    for _ in range(2):
+        one_by_one(held, tasks)
+    assert (set(held.ran().values()), "changed" in caplog.text) == ({1}, False)

@@ -16,13 +16,14 @@ from dispatcher.engine.resume.scan import Reader
 from dispatcher.engine.resume.undeclared import Undeclared, words_for
 from dispatcher.engine.rules import parts
 from dispatcher.engine.session import Session
-from dispatcher.helpers import log, paths
+from dispatcher.helpers import log
 from dispatcher.helpers.disk import disk_errors
 from dispatcher.model import TaskSpec
 from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Phase
 
 _TWICE = "To be asked no more, give each task an output of its own, and gather those afterwards"
+_NO_ORDER = "Nothing had shown that one task's pattern takes in another's result. Order the two with `after`"
 
 
 def question_about(session: Session, holding: Holding) -> str:
@@ -70,11 +71,13 @@ def _doubts(
     outdated: dict[str, None] = {}
     for task in (each for each in session.state.listed if each.phase is Phase.COLLECTED):
         spec = task.spec
-        changes = edits.of(task, as_it_is_now(session, reader, task))
+        changes = edits.of(task, now := as_it_is_now(session, reader, task))
         if request.is_open and not task.doubts:  # Its result is of the inputs at `submit`, and has been handed over.
-            missed = [path for path in changes.edited if _is_an_earlier_ones(holding, task, path)]
-            outdated.update(dict.fromkeys(each for each in (*changes.edited, *changes.unclear) if each not in missed))
-            changes = Changes(missed)
+            if changes.edited and (missed := list(_results_out_of_turn(session, holding, task, now))):
+                yield spec, f"{log.some(missed, 3)} changed during the run", _NO_ORDER
+                continue
+            outdated.update(dict.fromkeys((*changes.edited, *changes.unclear)))
+            changes = Changes()
         if changes.edited:
             yield spec, f"{log.some(changes.edited, 3)} changed during the run", ""
         elif changes.unclear:
@@ -92,9 +95,11 @@ def _doubts(
         log.warn(f"{log.some(list(outdated), 3)} changed after some tasks ran: their results are of the old content")
 
 
-def _is_an_earlier_ones(holding: Holding, reader: TaskState, name: str) -> bool:
-    """By hand, the reader would have found it. The name is in its folder, or else in the work dir."""
-    path = paths.join(reader.spec.folder, name) if paths.covers(reader.spec.forward, name) else name
-    found = holding.books.ledger.classify(path, None)
-    writer = found.writer if found.kind is Kind.OTHERS and found.role is Role.RESULT else None
-    return writer is not None and writer.position is not None and writer.position < reader.index
+def _results_out_of_turn(session: Session, holding: Holding, reader: TaskState, now: TaskSpec) -> Iterator[str]:
+    """By hand, it would have found an earlier task's. A later task's it may have read, and the next script would."""
+    given = {path: file.digest for path, file in reader.spec.files_read.items()}
+    for path in (path for path, file in now.files_read.items() if given.get(path) != file.digest):
+        found = holding.books.ledger.classify(path, reader)
+        writer = found.writer if found.kind is Kind.OTHERS and found.role is Role.RESULT else None
+        if writer and writer.is_listed and (writer.index < reader.index or not session.request.options.allow_overlaps):
+            yield path

@@ -83,9 +83,9 @@ class Products:
 
     def beyond_the_folder(self, spec: TaskSpec, task: TaskState | None, path: str, status: os.stat_result) -> bool:
         """The same for a task's inputs outside its folder. A result of a task that is not its producer is an input."""
-        found = self._ledger.classify(path, None)
         if task and self.is_a_later_ones(task, path):
             return True
+        found = self._ledger.classify(path, None)
         if found.kind is Kind.OTHERS and found.role is Role.RESULT and (other := found.writer):
             if task and other.family == task.family:
                 return True

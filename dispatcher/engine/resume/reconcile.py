@@ -83,7 +83,7 @@ class _Reconciler:
         self.scan, self.moving = circumstances.scan, circumstances.moving
         self.specs, self.start = self.scan.specs, session.admitted
         self.admitted = dict.fromkeys(circumstances.vicinity.earlier)
-        self.neighbourhoods, self.recorded = circumstances.neighbourhoods, circumstances.vicinity.recorded
+        self.neighbourhoods = circumstances.neighbourhoods
         self.keys = hashes.keys_of(self.specs, self.scan.common, earlier=(task.key for task in self.admitted))
         self.olds, self.products, self.has_copies = circumstances.olds, circumstances.products, holding.has_copies
         self.forerunners = circumstances.forerunners
@@ -117,11 +117,11 @@ class _Reconciler:
         if decider.incomplete:
             log.warn(f"{log.some(decider.incomplete)} was never written; DISPATCHER_RERUN=1 runs finished tasks again")
         self.turns.require(decisions)
-        result.entries, result.to_notice = self._entries(fresh), decider.to_notice
+        result.entries, result.to_notice = self._entries(fresh, decisions), decider.to_notice
         result.is_earlier_stage = self._is_earlier_stage(result.decisions)
         return result
 
-    def _entries(self, fresh: dict[int, TaskSpec]) -> list[Entry]:
+    def _entries(self, fresh: dict[int, TaskSpec], decisions: list[Decision]) -> list[Entry]:
         decider = self.decider
         found = [*self.products.entries(), *decider.undeclared.entries()]
         if decider.rivals.given_up:
@@ -134,7 +134,7 @@ class _Reconciler:
         selection = self.request.selection
         if uids != [task.uid for task in self.state.listed[self.start :]] or selection != self.state.selection:
             found.append(entries.Listed(uids, self.start, selection.indices if selection else ()))
-        found += self.turns.entries(uids)
+        found += self.turns.entries(uids, decisions)
         if decider.renewed:
             found.append(entries.Renewed(decider.renewed))
         if decider.uncollected:

@@ -3,22 +3,26 @@
 A task's *earlier readers* came before it, and read or have as an output what it writes. It is put in a job only once
 they have ended: it is refused unless it comes after those that have not, and then held back until its producers are
 home. The record keeps them, as a script that starts again submits them before the driver has heard of the later task.
+
+A wildcard may enter an output only if that is a folder, which is not known until it is made. Nothing is refused for
+that: such a reader counts if it has ended or is waited for. Otherwise the last look finds out: see meanwhile.py.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from dispatcher.engine.ledger.ledger import is_as_hashed
 from dispatcher.engine.resume.decisions import Circumstances, Decision, Treatment
 from dispatcher.engine.resume.identity import describe
 from dispatcher.engine.rules import graph, pipeline
+from dispatcher.engine.rules.graph import Meeting
 from dispatcher.engine.session import Session
 from dispatcher.errors import ConfigError
 from dispatcher.helpers import log, paths
 from dispatcher.helpers.shared_disk import status_of
-from dispatcher.model import Input, TaskSpec
+from dispatcher.model import TaskSpec
 from dispatcher.record.entries import CameLater, Entry
 from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Phase
@@ -38,18 +42,16 @@ class Turns:
             _require_no_common_input(self._session, spec)
             self._require_unread(index)
             if decisions[index].treatment is Treatment.RUN:
-                self._require_no_race(spec, self._racing(index, decisions))
+                self._require_no_race(spec, self._racing(index, self._met(index, Meeting.CERTAIN), decisions))
                 if former := self._former(index):
                     require_no_later_results(self._session, former, spec, but=self._producers(index))
 
-    def entries(self, uids: Sequence[str]) -> list[Entry]:
+    def entries(self, uids: Sequence[str], decisions: Sequence[Decision]) -> list[Entry]:
         """A script that leaves a reader out changes nothing. One that submits it after its producer does."""
         was, now = dict[str, tuple[str, ...]](), dict[str, tuple[str, ...]]()
         for index in range(len(self._specs)):
             was[uids[index]] = old.earlier_readers if (old := self._around.olds[index]) else ()
-            readers = (self._family(each, uids) for each in self._readers.get(index, ()))
-            known = former.earlier_readers if (former := self._former(index)) else ()
-            now[uids[index]] = tuple(dict.fromkeys((*known, *readers)))
+            now[uids[index]] = self._earlier_readers(index, uids, decisions)
             family = self._family(self._start + index, uids)
             for task in (each for each in self._producers(index) if family in each.earlier_readers):
                 uid = uids[self._around.olds.index(task)] if task in self._around.olds else task.uid
@@ -58,14 +60,24 @@ class Turns:
         news = {uid: families for uid, families in now.items() if families != was[uid]}
         return [CameLater(news)] if news else []
 
+    def _earlier_readers(self, index: int, uids: Sequence[str], decisions: Sequence[Decision]) -> tuple[str, ...]:
+        possible = self._met(index, Meeting.POSSIBLE) if decisions[index].treatment is Treatment.RUN else []
+        racing = {self._family(each, uids) for each in self._racing(index, possible, decisions)}
+        known = former.earlier_readers if (former := self._former(index)) else ()
+        readers = (self._family(each, uids) for each in (*self._met(index, Meeting.CERTAIN), *possible))
+        return tuple(family for family in dict.fromkeys((*known, *readers)) if family not in racing)
+
+    def _met(self, index: int, how: Meeting) -> list[int]:
+        return [position for position, meeting in self._readers.get(index, {}).items() if meeting is how]
+
     @functools.cached_property
-    def _readers(self) -> dict[int, list[int]]:
+    def _readers(self) -> dict[int, dict[int, Meeting]]:
         """The positions of each task's earlier readers, by its index."""
         if not self._start:
             return graph.earlier_readers(self._specs, 0)
         near = self._around.neighbourhoods.readers_of(self._specs[0].folder)
         found = graph.earlier_readers([*(task.spec for task in near), *self._specs], len(near)) if near else {}
-        return {0: sorted(near[place].index for place in found.get(len(near), ()))}
+        return {0: dict(sorted((near[place].index, how) for place, how in found.get(len(near), {}).items()))}
 
     def _former(self, index: int) -> TaskState | None:
         return self._around.olds[index] or self._around.forerunners.get(self._start + index)
@@ -82,9 +94,9 @@ class Turns:
     def _producers(self, index: int) -> list[TaskState]:
         return [each.task for each in self._upstream.producers_of(self._start + index) if each.task]
 
-    def _racing(self, index: int, decisions: Sequence[Decision]) -> list[int]:
-        """Its earlier readers that have yet to end, and that it would not wait for."""
-        readers, state = self._readers.get(index, ()), self._state
+    def _racing(self, index: int, readers: Iterable[int], decisions: Sequence[Decision]) -> list[int]:
+        """Those that have yet to end, and that it would not wait for."""
+        state = self._state
         if not self._start:
             to_end = (each for each in readers if decisions[each].treatment in (Treatment.RUN, Treatment.ADOPT))
             return graph.out_of_reach(to_end, [index], self._upstream.before)
@@ -114,7 +126,7 @@ class Turns:
             reader, spec = self._task_at(position), self._spec_at(position)
             if reader and reader.family in former.earlier_readers:
                 continue
-            read = [path for path, file in _inputs_of(spec).items() if files.get(path) == file.mtime]
+            read = [path for path, file in spec.files_read.items() if files.get(path) == file.mtime]
             for feed in (each for each in spec.flow.feeds if each.task == former.first_uid):
                 read += [paths.join(former.spec.folder, name) for name in feed.names]
             if read:
@@ -142,7 +154,7 @@ def require_no_later_results(
     state, root, words = session.state, session.request.work_dir, f"{describe(spec)} is to run again"
     versions = ((each, state.current_version(each.first_uid)) for each in state.later_ones.get(reader.family, ()))
     later = [each for each, now in versions if now and now not in but and reader.family in now.earlier_readers]
-    is_in_place, inputs = session.request.machine.context.in_place, _inputs_of(spec) if later else {}
+    is_in_place, inputs = session.request.machine.context.in_place, spec.files_read if later else {}
     live = [task for task in later if task.phase is Phase.LIVE and not task.is_dropped]
     if is_in_place and (
         at_work := live or pipeline.not_waiting_for(state, reader, filter(session.has_admitted, later))
@@ -171,9 +183,3 @@ def _left_by(session: Session, task: TaskState) -> Iterator[tuple[str, int]]:
     folder, logs = task.spec.folder, task.spec.logs if task.spec.folder in session.shared_folders else ()
     files = task.files + task.made + task.rewrote
     return ((paths.join(folder, name), time) for name, time in files if not name.endswith("/") and name not in logs)
-
-
-def _inputs_of(spec: TaskSpec) -> dict[str, Input]:
-    """Its files, by their paths in the work dir."""
-    own = ((paths.join(spec.folder, each.path), each) for each in spec.inputs)
-    return {path: file for path, file in (*own, *((each.path, each) for each in spec.flow.inputs)) if file.digest}

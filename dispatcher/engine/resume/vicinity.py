@@ -93,10 +93,10 @@ class Neighbourhoods:
 
     def _has_just_its_inputs(self, tree: str, spec: TaskSpec) -> bool:
         """Once they have been sent: with no other content, and no file beside them that is gone from the work dir."""
-        inputs = dict(_inputs_of(spec))
+        inputs = spec.files_read
         there = (path for each in spec.reads for path in self._sent_below.get((tree, paths.fixed_part(each)), ()))
         return not (
-            any(self._sent.get((tree, path), digest) != digest for path, digest in inputs.items())
+            any(self._sent.get((tree, path), file.digest) != file.digest for path, file in inputs.items())
             or any(self._has_written(tree, path) for path in inputs)
             or any(path not in inputs and paths.covers(spec.reads, path) for path in there)
         )
@@ -123,13 +123,8 @@ class Neighbourhoods:
             self._folders.enter(task.spec.folder, task)
             for place in set(map(paths.fixed_part, task.spec.flow.outer)):
                 self._readers.enter(place, task)
-            for path, digest in _inputs_of(task.spec):
+            for path, file in task.spec.files_read.items():
                 for folder in paths.above(path) if (task.tree, path) not in self._sent else ():
                     self._sent_below[task.tree, folder].append(path)
-                self._sent[task.tree, path] = digest
+                self._sent[task.tree, path] = file.digest
         self._entered = len(versions)
-
-
-def _inputs_of(spec: TaskSpec) -> list[tuple[str, str]]:
-    own = ((paths.join(spec.folder, each.path), each.digest) for each in spec.inputs)
-    return [each for each in (*own, *((each.path, each.digest) for each in spec.flow.inputs)) if each[1]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import fnmatch
 import functools
 import graphlib
@@ -27,6 +28,14 @@ MOST_NAMED = 10
 class Tie(NamedTuple):
     producer: int  # Its position.
     names: tuple[str, ...]  # Those of its outputs that are read.
+
+
+class Meeting(enum.IntEnum):
+    """Of one task's input and another's output."""
+
+    UNLIKELY = enum.auto()  # Only if the output is a folder, although its name has a suffix.
+    POSSIBLE = enum.auto()  # Only if the output is a folder.
+    CERTAIN = enum.auto()
 
 
 class Graph(NamedTuple):
@@ -61,10 +70,10 @@ def of(specs: Sequence[TaskSpec], infers: bool = True, in_turn: Container[int] =
     return Graph(ties, made, _in_order(specs, ties) if ties else range(len(specs)))
 
 
-def earlier_readers(specs: Sequence[TaskSpec], first: int) -> dict[int, list[int]]:
+def earlier_readers(specs: Sequence[TaskSpec], first: int) -> dict[int, dict[int, Meeting]]:
     """For tasks in turn, from the `first` on: those before each that read, or have as an output, what it writes."""
     finder = _Finder([_with_all_that_it_writes(spec) for spec in specs[first:]], in_turn=True)
-    shared, found = paths.shared_folders(spec.folder for spec in specs), defaultdict[int, list[int]](list)
+    shared, found = paths.shared_folders(spec.folder for spec in specs), defaultdict[int, dict[int, Meeting]](dict)
     for index, spec in enumerate(specs[:-1]):
         ties = [tie for pattern in spec.flow.outer for tie in finder.makers_of(pattern, spec, ())]
         if spec.folder in shared:
@@ -72,10 +81,19 @@ def earlier_readers(specs: Sequence[TaskSpec], first: int) -> dict[int, list[int
             for name in (each for each in spec.results if each not in paths.CATCH_ALLS):
                 rivals = finder.neighbours_making(name, spec, ())
                 ties += (tie for tie in rivals if not (_is_a_pattern(name) and _is_a_pattern(tie.names[0])))
-        later = ((first + tie.producer, tie.names[0]) for tie in ties if first + tie.producer > index)
-        for position in {at for at, name in later if name not in specs[at].logs or specs[at].folder != spec.folder}:
-            found[position].append(index)
+        meetings = [(tie, Meeting.CERTAIN) for tie in ties]
+        for pattern in spec.reads if spec.folder in shared else spec.flow.outer:
+            meetings += ((tie, _if_a_folder(tie.names[0])) for tie in finder.perhaps_folders(pattern))
+        for (producer, (name,)), meeting in meetings:
+            later = specs[position := first + producer]
+            is_a_log = name in later.logs and (later.folder == spec.folder or meeting is not Meeting.CERTAIN)
+            if position > index and not is_a_log:
+                found[position][index] = max(meeting, found[position].get(index, meeting))
     return dict(found)
+
+
+def _if_a_folder(output: str) -> Meeting:
+    return Meeting.UNLIKELY if posixpath.splitext(output)[1] else Meeting.POSSIBLE
 
 
 def _with_all_that_it_writes(spec: TaskSpec) -> TaskSpec:
@@ -116,8 +134,7 @@ class _Finder:
                 return True
             return name not in spec.results and self._do_patterns_meet(pattern, name)
 
-        ties = self._matching(pattern) + self._perhaps_folders(pattern, earlier)
-        return ties if all(map(counts, ties)) else tuple(filter(counts, ties))
+        return tuple(filter(counts, self._matching(pattern) + self._folders_of(pattern, earlier)))
 
     def neighbours_making(self, pattern: str, spec: TaskSpec, earlier: Collection[int]) -> tuple[Tie, ...]:
         """For an input in the task's own folder. Tasks that list the same pattern of outputs each have their own.
@@ -126,18 +143,17 @@ class _Finder:
         """
         ties, path = self._beside(spec.folder, pattern), paths.pattern_in(spec.folder, pattern)
         if earlier:
-            all_ties = self._matching(path) + self._perhaps_folders(path, earlier)
+            all_ties = self._matching(path) + self._folders_of(path, earlier)
             ties += tuple(tie for tie in all_ties if tie.producer in earlier and tie.names[0] not in paths.CATCH_ALLS)
         return tuple(tie for tie in ties if not (_is_a_pattern(tie.names[0]) and tie.names[0] in spec.results))
 
-    def _perhaps_folders(self, pattern: str, earlier: Collection[int]) -> tuple[Tie, ...]:
-        """Those outputs of the `earlier` that a wildcard would enter if they were folders."""
-        found = self._outputs.at(pattern) if earlier and paths.is_glob(pattern) else ()
-        return tuple(
-            tie
-            for tie in found
-            if tie.producer in earlier and not _meet(pattern, self._specs[tie.producer], tie.names[0])
-        )
+    def perhaps_folders(self, pattern: str) -> Iterator[Tie]:
+        """The outputs that a wildcard would enter if they were folders."""
+        found = self._outputs.at(pattern) if paths.is_glob(pattern) else ()
+        return (tie for tie in found if not _meet(pattern, self._specs[tie.producer], tie.names[0]))
+
+    def _folders_of(self, pattern: str, earlier: Collection[int]) -> tuple[Tie, ...]:
+        return tuple(tie for tie in self.perhaps_folders(pattern) if tie.producer in earlier) if earlier else ()
 
     def _do_patterns_meet(self, pattern: str, output: str) -> bool:
         """In one folder. Only in turn, where no circle can come of it, and if one's names are all among the other's."""
