@@ -180,6 +180,34 @@ def test_an_order_to_retry_it_gives_it_no_later_result(study):
     assert study.read("reader/seen") == "1\n"
 
 
+@WITH_COPIES
+def test_nor_one_that_was_sent_for_a_third_task(study):
+    reader, later = unrelated(study, "true")
+    with opened(study, NO_RETRIES) as run:
+        assert run.submit(reader).exception()
+        run.submit(later).result()
+    study.write("p1/out", "new\n")
+    with opened(study, NO_RETRIES) as run:
+        assert run.submit(reader).exception()
+        run.submit(later).result()
+        run.submit(Task("cat ../p2/out >copy", "third", ["../p2/out"], ["copy"])).result()
+        study.open("mended")
+        assert command(study, "retry").returncode == 0
+        until(lambda: (study.work / "reader/seen").exists() or run._driver.done(), what="the retry")
+    assert study.read("reader/seen") == "new\n"
+
+
+@WITH_COPIES
+def test_a_pattern_does_not_find_a_result_that_is_left_only_on_the_machine(study):
+    with pytest.raises(KeyboardInterrupt), opened(study) as run:
+        run.submit(Task("echo 2 >out", "p2", [], ["out"])).result()
+        raise KeyboardInterrupt
+    (study.work / "p2/out").unlink()
+    with opened(study) as run:
+        run.submit(Task("cat ../p*/out >seen", "reader", ["../p*/out"], ["seen"]))
+    assert study.read("reader/seen") == "1\n"
+
+
 @IN_PLACE
 @pytest.mark.parametrize(
     ("later_ends", "words"), [("true", "Move that away first: p2/out"), ("rm out; false", "has not ended")]
