@@ -59,7 +59,7 @@ def test_a_cancel_stays_one_after_the_job_is_forgotten(either):
 def test_a_step_that_saves_when_preempted_has_not_finished(either):
     saved = either.shared / "saved"  # Not in its folder, as the retry starts afresh.
     first_time = (
-        f"[ -e {saved} ] || srun bash -c 'trap \"touch {saved}; exit 0\" TERM; {either.note('step')}; sleep 99 & wait'"
+        f"[ -e {saved} ] || srun bash -c 'trap \": >{saved}; exit 0\" TERM; {either.note('step')}; sleep 99 & wait'"
     )
     task = either.task("t", first_time)
     driver = either.drive(either.file([task], {"queue_name": "low", "custom_flags": ["#SBATCH --no-requeue"]}))
