@@ -25,7 +25,7 @@ _dp_deal() {
         read -r -u 196 how number
         case $how in
             left) _dp_cancel_alarm; return ;;
-            ready | closing | gone) "_dp_node_is_$how" "$number" ;;
+            ready | heard | closing | gone) "_dp_node_is_$how" "$number" ;;
             *) [[ -z $number ]] || _dp_after_task "$how" "$number" ;;  # The watchdog only says to look for new lists.
         esac
     done

@@ -38,6 +38,16 @@ _dp_become_deputy() {
             wrote\ *) ((${#text} < 4000)) || return 0 ;;
         esac
         printf 'event %s\n' "${text:0:4000}" >&190
+        [[ $text != start\ * ]] || _dp_wait_to_be_heard
+    }
+
+    # A line can be lost with the node, and a task that had begun unknown to the driver would not start afresh.
+    _dp_wait_to_be_heard() {
+        local PATH=$_dp_path heard=$_dp_tmp/heard.$_dp_slot
+        rm -f "$heard"
+        echo "ask $_dp_slot" >&190
+        until [[ -e $heard || -e $_dp_tmp/dealt || ! -d $_dp_tmp ]] || _dp_is_stopping; do sleep 0.01; done
+        [[ -e $heard ]] || _dp_end=stopped _dp_stopped=1
     }
 
     _dp_deal() {
@@ -52,6 +62,7 @@ _dp_become_deputy() {
         while IFS= read -r -d '' -u 189 word; do
             case $word in
                 '') _dp_note dealt ''; exec >&- ;;
+                +*) _dp_note "heard.${word#+}" '' ;;
                 !KILL) _dp_give_up ;;
                 !TERM) _dp_is_being_ended || _dp_stop term ;;
                 !*) [[ -e $_dp_tmp/stop ]] || { _dp_set_stop warned; _dp_signal_tasks "${word#!}"; } ;;

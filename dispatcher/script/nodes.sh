@@ -2,8 +2,9 @@
 # A job of several nodes, whose tasks have shares. Each other node runs this script too, as a *deputy* (deputy.sh): with
 # the set-up, slots and a watchdog, but with no dealer and no events of its own. The scheduler carries its input and output.
 #
-# To deputy K, through the pipe $_dp_tmp/node.K, go NUL-ended words: a task's entry, `!SIGNAL`, or nothing when there are
-# no more tasks. From it come lines, which a *relay* here hands on. So one host alone appends to the job's events.
+# To deputy K, through the pipe $_dp_tmp/node.K, go NUL-ended words: a task's entry, `!SIGNAL`, `+SLOT` when that slot's
+# start has been written, or nothing when there are no more tasks. From it come lines, which a *relay* here hands on. So
+# one host alone appends to the job's events.
 # $_dp_tmp/working.K exists from the end of its set-up until it has gone.
 # Owns, in the dealer: _dp_is_closing, _dp_failures_on, _dp_rests_until, _dp_successes.
 
@@ -35,6 +36,7 @@ _dp_relay() {
         case $word in
             ready) _dp_note "working.$1" ''; _dp_pass_on "ready $1 $rest" ;;
             event) _dp_hand_on "$rest" ;;
+            ask) _dp_pass_on "heard $1 $rest" ;;  # By way of the dealer, or it could land within a long entry.
             tell)
                 if [[ $rest == left || $rest == stopped\ * ]]; then _dp_send_to_node "$1" ''; _dp_pass_on "closing $1"; fi
                 [[ $rest == left ]] || _dp_pass_on "$rest" ;;
@@ -121,6 +123,9 @@ _dp_wait_for_nodes() {
 
 # With its number and how many GPUs it has, in one word.
 _dp_node_is_ready() { _dp_free_cpus[${1% *}]=$_dp_node_cpus _dp_free_gpus[${1% *}]=${1#* }; }
+
+# With its number and a slot's.
+_dp_node_is_heard() { _dp_send_to_node "${1% *}" "+${1#* }"; }
 
 _dp_node_is_closing() { _dp_is_closing[$1]=1; }
 

@@ -58,6 +58,21 @@ def test_a_node_that_dies_costs_only_its_own_tasks_and_no_retry(nodes):
     assert sorted(nodes.ran().values()) == [1] * 8 + [2] * 2
 
 
+def test_a_task_does_not_begin_if_word_of_its_start_is_lost_with_the_node(nodes, monkeypatch):
+    link = """
+_dp_run_on_node() {
+    while read -r line; do
+        [[ $line == 'event start '* ]] && sleep 1 && return
+        echo "$line"
+    done 187<&0 < <(NODE=$1 exec "$BASH" "$2" <&187)
+}
+"""
+    monkeypatch.setattr(Shell, "_runner_hooks", lambda _: HOOKS + link)
+    tasks = [Task(f"{nodes.note('$NODE')}; sleep 1; touch out", f"t{i}", [], ["out"], cpus=2) for i in range(3)]
+    nodes.run(tasks, machine={"retry_count": 0})
+    assert (nodes.ran(), len(nodes.state.jobs) > 1) == ({"first": 3}, True)
+
+
 def test_a_node_whose_set_up_fails_takes_no_tasks(nodes, caplog):
     tasks = [Task("sleep 0.6; echo $NODE >out", f"t{i}", [], ["out"], cpus=2) for i in range(8)]
     nodes.run(tasks, {"prepend_script": ["[ $NODE != second ]"]}, {"retry_count": 0})
