@@ -34,17 +34,16 @@ _dp_become_deputy() {
         local LC_ALL=C text=${1//[$'\n\r\001']/ }
         case $text in
             begin\ * | alive\ * | replicas\ * | expired\ *) return ;;
-            start\ *) text="$text $HOSTNAME" ;;
             wrote\ *) ((${#text} < 4000)) || return 0 ;;
         esac
         printf 'event %s\n' "${text:0:4000}" >&190
-        [[ $text != start\ * ]] || _dp_wait_to_be_heard
     }
 
     # A line can be lost with the node, and a task that had begun unknown to the driver would not start afresh.
-    _dp_wait_to_be_heard() {
+    _dp_announce_start() {
         local PATH=$_dp_path heard=$_dp_tmp/heard.$_dp_slot
         rm -f "$heard"
+        _dp_event "start $_dp_i $HOSTNAME"
         echo "ask $_dp_slot" >&190
         until [[ -e $heard || -e $_dp_tmp/dealt || ! -d $_dp_tmp ]] || _dp_is_stopping; do sleep 0.01; done
         [[ -e $heard ]] || _dp_end=stopped _dp_stopped=1

@@ -24,7 +24,7 @@ _dp_run_slot() {
 _dp_run_task() {
     _dp_end=ok _dp_code=0 _dp_detail='' _dp_step=0 _dp_log_sizes='0 0' _dp_is_marked='' _dp_has_just_saved='' _dp_own_out='' _dp_own_err=''
     # The driver may revoke a task just as it starts. Each side writes before it reads, so one sees the other.
-    _dp_event "start $_dp_i"
+    _dp_announce_start
     _dp_refresh "$_dp_run"
     [[ $_dp_is_fed ]] && _dp_look_at_fed_files
     _dp_may_be_kept_from_starting && _dp_check_start
@@ -40,6 +40,8 @@ _dp_run_task() {
     done
     _dp_end_task
 }
+
+_dp_announce_start() { _dp_event "start $_dp_i"; }
 
 _dp_open_slot() {
     _dp_known='' _dp_exec='' _dp_stopped=0 _dp_has_failed=0 _dp_pid='' _dp_untagged='' _dp_errors=$_dp_tmp/errors.$_dp_slot
