@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.ledger.ledger import Kind, Role
 from dispatcher.engine.resume.decisions import UNCLEAR
-from dispatcher.engine.resume.edits import Changes, Edits
+from dispatcher.engine.resume.edits import Edits
 from dispatcher.engine.resume.fed import Producer
 from dispatcher.engine.resume.finished import Results
 from dispatcher.engine.resume.products import Products
@@ -72,15 +72,15 @@ def _doubts(
     for task in (each for each in session.state.listed if each.phase is Phase.COLLECTED):
         spec = task.spec
         changes = edits.of(task, now := as_it_is_now(session, reader, task))
-        if request.is_open and not task.doubts:  # Its result is of the inputs at `submit`, and has been handed over.
+        is_handed_over = request.is_open and not task.doubts  # Its result is of the inputs at `submit`.
+        if is_handed_over:
             if changes.edited and (missed := list(_results_out_of_turn(session, holding, task, now))):
                 yield spec, f"{log.some(missed, 3)} changed during the run", _NO_ORDER
                 continue
             outdated.update(dict.fromkeys((*changes.edited, *changes.unclear)))
-            changes = Changes()
-        if changes.edited:
+        if changes.edited and not is_handed_over:
             yield spec, f"{log.some(changes.edited, 3)} changed during the run", ""
-        elif changes.unclear:
+        elif changes.unclear and not is_handed_over:
             yield spec, f"{log.some(changes.unclear, 3)} changed while it ran", UNCLEAR
         elif changed := undeclared.changed(task, spec, task.index):
             reason, advice = words_for(changed, spec)

@@ -87,7 +87,7 @@ class _Reconciler:
         self.keys = hashes.keys_of(self.specs, self.scan.common, earlier=(task.key for task in self.admitted))
         self.olds, self.products, self.has_copies = circumstances.olds, circumstances.products, holding.has_copies
         self.forerunners = circumstances.forerunners
-        self.upstream, self.turns = circumstances.upstream, Turns(session, circumstances)
+        self.upstream, self._turns_of = circumstances.upstream, functools.partial(Turns, session, circumstances)
         self._new_decider = functools.partial(Decider, session, holding, circumstances)
         self.decider = self._new_decider()
 
@@ -116,12 +116,13 @@ class _Reconciler:
         self._check_inputs(fresh)
         if decider.incomplete:
             log.warn(f"{log.some(decider.incomplete)} was never written; DISPATCHER_RERUN=1 runs finished tasks again")
-        self.turns.require(decisions)
-        result.entries, result.to_notice = self._entries(fresh, decisions), decider.to_notice
+        turns = self._turns_of(decisions)
+        turns.require()
+        result.entries, result.to_notice = self._entries(fresh, turns), decider.to_notice
         result.is_earlier_stage = self._is_earlier_stage(result.decisions)
         return result
 
-    def _entries(self, fresh: dict[int, TaskSpec], decisions: list[Decision]) -> list[Entry]:
+    def _entries(self, fresh: dict[int, TaskSpec], turns: Turns) -> list[Entry]:
         decider = self.decider
         found = [*self.products.entries(), *decider.undeclared.entries()]
         if decider.rivals.given_up:
@@ -134,7 +135,7 @@ class _Reconciler:
         selection = self.request.selection
         if uids != [task.uid for task in self.state.listed[self.start :]] or selection != self.state.selection:
             found.append(entries.Listed(uids, self.start, selection.indices if selection else ()))
-        found += self.turns.entries(uids, decisions)
+        found += turns.entries(uids)
         if decider.renewed:
             found.append(entries.Renewed(decider.renewed))
         if decider.uncollected:

@@ -4,7 +4,7 @@ A task's *earlier readers* came before it, and read or have as an output what it
 they have ended: it is refused unless it comes after those that have not, and then held back until its producers are
 home. The record keeps them, as a script that starts again submits them before the driver has heard of the later task.
 
-A wildcard may enter an output only if that is a folder, which is not known until it is made. Nothing is refused for
+A wildcard may enter an output only if that is a folder, which is not known until it is made. No race is refused for
 that: such a reader counts if it has ended or is waited for. Otherwise the last look finds out: see meanwhile.py.
 """
 
@@ -31,27 +31,27 @@ from dispatcher.record.values import Phase
 class Turns:
     """Of the tasks that are being admitted. Only a session's first come several at once; the others one by one."""
 
-    def __init__(self, session: Session, circumstances: Circumstances) -> None:
+    def __init__(self, session: Session, circumstances: Circumstances, decisions: Sequence[Decision]) -> None:
         self._session, self._state, self._start = session, session.state, session.admitted
-        self._around, self._upstream = circumstances, circumstances.upstream
+        self._around, self._upstream, self._decisions = circumstances, circumstances.upstream, decisions
         is_in_turn = session.request.is_open and not session.request.options.allow_overlaps
         self._specs = circumstances.scan.specs if is_in_turn else []
 
-    def require(self, decisions: Sequence[Decision]) -> None:
+    def require(self) -> None:
         for index, spec in enumerate(self._specs):
             _require_no_common_input(self._session, spec)
             self._require_unread(index)
-            if decisions[index].treatment is Treatment.RUN:
-                self._require_no_race(spec, self._racing(index, self._met(index, Meeting.CERTAIN), decisions))
+            if self._decisions[index].treatment is Treatment.RUN:
+                self._require_no_race(spec, self._racing(index, self._met(index, Meeting.CERTAIN)))
                 if former := self._former(index):
                     require_no_later_results(self._session, former, spec, but=self._producers(index))
 
-    def entries(self, uids: Sequence[str], decisions: Sequence[Decision]) -> list[Entry]:
+    def entries(self, uids: Sequence[str]) -> list[Entry]:
         """A script that leaves a reader out changes nothing. One that submits it after its producer does."""
         was, now = dict[str, tuple[str, ...]](), dict[str, tuple[str, ...]]()
         for index in range(len(self._specs)):
             was[uids[index]] = old.earlier_readers if (old := self._around.olds[index]) else ()
-            now[uids[index]] = self._earlier_readers(index, uids, decisions)
+            now[uids[index]] = self._earlier_readers(index, uids)
             family = self._family(self._start + index, uids)
             for task in (each for each in self._producers(index) if family in each.earlier_readers):
                 uid = uids[self._around.olds.index(task)] if task in self._around.olds else task.uid
@@ -60,9 +60,9 @@ class Turns:
         news = {uid: families for uid, families in now.items() if families != was[uid]}
         return [CameLater(news)] if news else []
 
-    def _earlier_readers(self, index: int, uids: Sequence[str], decisions: Sequence[Decision]) -> tuple[str, ...]:
-        possible = self._met(index, Meeting.POSSIBLE) if decisions[index].treatment is Treatment.RUN else []
-        racing = {self._family(each, uids) for each in self._racing(index, possible, decisions)}
+    def _earlier_readers(self, index: int, uids: Sequence[str]) -> tuple[str, ...]:
+        possible = self._met(index, Meeting.POSSIBLE) if self._decisions[index].treatment is Treatment.RUN else []
+        racing = {self._family(each, uids) for each in self._racing(index, possible)}
         known = former.earlier_readers if (former := self._former(index)) else ()
         readers = (self._family(each, uids) for each in (*self._met(index, Meeting.CERTAIN), *possible))
         return tuple(family for family in dict.fromkeys((*known, *readers)) if family not in racing)
@@ -94,9 +94,9 @@ class Turns:
     def _producers(self, index: int) -> list[TaskState]:
         return [each.task for each in self._upstream.producers_of(self._start + index) if each.task]
 
-    def _racing(self, index: int, readers: Iterable[int], decisions: Sequence[Decision]) -> list[int]:
+    def _racing(self, index: int, readers: Iterable[int]) -> list[int]:
         """Those that have yet to end, and that it would not wait for."""
-        state = self._state
+        state, decisions = self._state, self._decisions
         if not self._start:
             to_end = (each for each in readers if decisions[each].treatment in (Treatment.RUN, Treatment.ADOPT))
             return graph.out_of_reach(to_end, [index], self._upstream.before)

@@ -123,7 +123,7 @@ class _Finder:
     def __init__(self, specs: Sequence[TaskSpec], in_turn: bool) -> None:
         self._specs, self._in_turn = specs, in_turn
         # Neighbours in the list often ask alike, and then share the answer.
-        self._matching = functools.lru_cache(256)(self._outputs_matching)
+        self._near = functools.lru_cache(256)(self._outputs_near)
         self._beside = functools.lru_cache(256)(self._made_beside)
 
     def makers_of(self, pattern: str, spec: TaskSpec, earlier: Collection[int]) -> tuple[Tie, ...]:
@@ -147,10 +147,12 @@ class _Finder:
             ties += tuple(tie for tie in all_ties if tie.producer in earlier and tie.names[0] not in paths.CATCH_ALLS)
         return tuple(tie for tie in ties if not (_is_a_pattern(tie.names[0]) and tie.names[0] in spec.results))
 
-    def perhaps_folders(self, pattern: str) -> Iterator[Tie]:
+    def perhaps_folders(self, pattern: str) -> tuple[Tie, ...]:
         """The outputs that a wildcard would enter if they were folders."""
-        found = self._outputs.at(pattern) if paths.is_glob(pattern) else ()
-        return (tie for tie in found if not _meet(pattern, self._specs[tie.producer], tie.names[0]))
+        return self._near(pattern)[1] if paths.is_glob(pattern) else ()
+
+    def _matching(self, pattern: str) -> tuple[Tie, ...]:
+        return self._near(pattern)[0]
 
     def _folders_of(self, pattern: str, earlier: Collection[int]) -> tuple[Tie, ...]:
         return tuple(tie for tie in self.perhaps_folders(pattern) if tie.producer in earlier) if earlier else ()
@@ -173,9 +175,12 @@ class _Finder:
             raise ConfigError(f"task {_name(self._specs, index)} comes after {name!r}, which names no other task{hint}")
         return ties
 
-    def _outputs_matching(self, pattern: str) -> tuple[Tie, ...]:
-        found = self._outputs.at("*" if pattern == "." else pattern)
-        return tuple(tie for tie in found if _meet(pattern, self._specs[tie.producer], tie.names[0]))
+    def _outputs_near(self, pattern: str) -> tuple[tuple[Tie, ...], tuple[Tie, ...]]:
+        """Those that it takes in, and the others that lie on its way."""
+        met, others = list[Tie](), list[Tie]()
+        for tie in self._outputs.at("*" if pattern == "." else pattern):
+            (met if _meet(pattern, self._specs[tie.producer], tie.names[0]) else others).append(tie)
+        return tuple(met), tuple(others)
 
     def _made_beside(self, folder: str, pattern: str) -> tuple[Tie, ...]:
         """Where tasks work in one folder, patterns say too little of who reads whose files."""
