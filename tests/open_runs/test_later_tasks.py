@@ -164,14 +164,18 @@ def test_and_for_the_by_products_that_it_would_take_in(study):
         script()
 
 
+def mend_and_retry(lab, run):
+    lab.open("mended")
+    assert command(lab, "retry").returncode == 0
+    until(lambda: (lab.work / "reader/seen").exists() or run._driver.done(), what="the retry")
+
+
 def retry_under_the_driver(lab, later_ends):
     reader, later = unrelated(lab, later_ends)
     with opened(lab, NO_RETRIES) as run:
         assert run.submit(reader).exception()
         run.submit(later).exception()
-        lab.open("mended")
-        assert command(lab, "retry").returncode == 0
-        until(lambda: (lab.work / "reader/seen").exists() or run._driver.done(), what="the retry")
+        mend_and_retry(lab, run)
 
 
 @WITH_COPIES
@@ -191,9 +195,7 @@ def test_nor_one_that_was_sent_for_a_third_task(study):
         assert run.submit(reader).exception()
         run.submit(later).result()
         run.submit(Task("cat ../p2/out >copy", "third", ["../p2/out"], ["copy"])).result()
-        study.open("mended")
-        assert command(study, "retry").returncode == 0
-        until(lambda: (study.work / "reader/seen").exists() or run._driver.done(), what="the retry")
+        mend_and_retry(study, run)
     assert study.read("reader/seen") == "new\n"
 
 

@@ -7,13 +7,10 @@ import pytest
 from dispatcher import ChangeError, Task
 from tests.open_runs.test_futures import opened
 from tests.pipelines.study import HOLDINGS, WITH_COPIES
+from tests.support.killing import KilledError
 from tests.support.waiting import until
 
 ORIGINALS = pytest.mark.parametrize("holding", ["in-place", "linked"])
-
-
-class KilledError(Exception):
-    pass
 
 
 def reader(lab, name, path="../model", then=":", first=":"):

@@ -1,9 +1,13 @@
-"""Ending a Shell job as a power cut would."""
+"""Ending a Shell job as a power cut would, or a script where a test chooses."""
 
 import contextlib
 import os
 import signal
 import subprocess
+
+
+class KilledError(Exception):
+    pass
 
 
 def kill_job(job_id):

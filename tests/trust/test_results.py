@@ -7,6 +7,7 @@ import pytest
 
 from dispatcher import ChangeError, Task, TasksFailedError
 from dispatcher.record.record import Record
+from tests.support.killing import KilledError
 from tests.support.waiting import until
 from tests.trust.habits import (
     NO_RETRY,
@@ -247,10 +248,6 @@ def test_an_input_that_is_also_an_output_repeats_its_task_when_put_back_and_not_
     held.write("t/in", "v")
     held.run(tasks)
     assert (held.read("t/in"), held.ran()) == ("vx", {"t": 2})
-
-
-class KilledError(Exception):
-    pass
 
 
 @everywhere
