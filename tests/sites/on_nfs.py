@@ -72,6 +72,10 @@ class Stage:
     def ran(self):
         return Counter(self.ledger.read_text().split())
 
+    def has_a_job_ended(self):
+        """From the stand-in scheduler's own files, which are on no NFS."""
+        return any(each.read_text().startswith(f"COMPLETED {self.root}/") for each in Path("/run/slurm").glob("job.*"))
+
     def machine(self, in_place):
         place = {"context_type": "LazyLocal"} if in_place else {"remote_root": str(self.root / "remote")}
         return {"batch_type": "Slurm", "context_type": "Local", "retry_count": 0, **place}
@@ -118,12 +122,21 @@ def an_edit_in_place_waits_for_a_job_that_has_begun_unseen(s):
 
 
 @scene("v3", "v4")
-def an_ended_job_is_seen_within_a_polling_interval_and_three_seconds(s):
-    os.environ["QUEUE_WAIT"] = "22"
-    heard = []
-    s.run([Task("date +%s.%N >out", "t", [], ["out"])], on_task_done=lambda _: heard.append(time.time()))
-    print("seen after", delay := heard[0] - float(s.read("t/out")))
-    assert delay < 2 + 3
+def the_first_look_after_a_jobs_end_sees_it(s):
+    """By then the client has long known that there are no events. It counts looks, as the guest's speed varies."""
+    from dispatcher.engine.loop.observer import Observer
+
+    def look(observer, jobs):
+        had_ended = s.has_a_job_ended()
+        read_events(observer, jobs)
+        if had_ended:
+            missed.extend(job.name for job in jobs if not job.script_is_through)
+
+    os.environ["QUEUE_WAIT"] = "35"  # After 30 s the client finds the folder unchanged, and trusts that for 60 s more.
+    missed, read_events, Observer.read_events = [], Observer.read_events, look
+    s.run([Task("echo done >out", "t", [], ["out"])])
+    until(s.has_a_job_ended)
+    assert (missed, s.read("t/out")) == ([], "done\n"), missed
 
 
 @scene("v4")
