@@ -14,9 +14,10 @@ quick: $(VENV)/bin/tox
 	NO_SERVICES=1 .tox/check/bin/pytest -n 4 -rfE -m 'not (cloud or site or slow)' $(ARGS) --ignore tests/engine/files \
 		tests/engine tests/record tests/script tests/config tests/helpers tests/views tests/test_api.py
 
+# Beside the crash sweeps and campaigns, which start many processes, a test gets only a small share of a core.
 slow: lowest
 	$(VENV)/bin/tox --notest
-	.tox/check/bin/pytest -n 4 -m 'slow and not site' $(ARGS)
+	.tox/check/bin/pytest -n 4 --timeout 1200 -m 'slow and not site' $(ARGS)
 
 lowest: $(VENV)/bin/tox
 	$(VENV)/bin/tox -e lowest
