@@ -10,10 +10,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from dispatcher import Submission, Task
 from dispatcher.contexts.transfer import Gate, Inbox
 from dispatcher.engine.files.originals import Originals
 from dispatcher.helpers.disk import digest_of_file
 from dispatcher.model import Input
+from tests.several_machines import sites
+from tests.several_machines.sites import desk, on_both
+from tests.support.waiting import until
 
 
 def on_two_threads(work):
@@ -66,3 +70,23 @@ def test_two_originals_are_kept_at_the_same_moment(lab, monkeypatch):
     monkeypatch.setattr(shutil, "copy2", copy_and_wait)
     on_two_threads(lambda name: originals.keep(str(lab.work / name), [files[name]]))
     assert [originals.has(file) for file in files.values()] == [True, True]
+
+
+def test_two_machines_bring_results_into_one_folder_at_the_same_moment(lab, monkeypatch):
+    both, land = threading.Barrier(2), Inbox._land
+
+    def side_by_side(inbox, path, fill, *more):
+        def fill_and_wait(descriptor):
+            size = fill(descriptor)
+            both.wait(60)
+            return size
+
+        land(inbox, path, fill_and_wait if path.endswith(".dat") else fill, *more)
+
+    monkeypatch.setattr(Inbox, "_land", side_by_side)
+    tasks = [Task(f"{on_both(lab)}; echo {n} >{n}.dat", "trials", [], [f"{n}.dat"]) for n in "12"]
+    machines = [desk(lab, name, max_jobs=1) for name in ("desk", "bench")]
+    with Submission.submission_from_json(sites.file(lab, tasks[:1], machines)).open(check_interval=0.5) as run:
+        until(lambda: list(lab.shared.glob("at-*")))
+        run.submit(tasks[1])
+    assert [lab.read(f"trials/{n}.dat") for n in "12"] == ["1\n", "2\n"]

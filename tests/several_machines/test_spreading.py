@@ -3,12 +3,10 @@
 import contextlib
 import json
 import subprocess
-import threading
 
 import pytest
 
 from dispatcher import ConfigError, Machine, Resources, Submission, Task, TasksFailedError
-from dispatcher.contexts.transfer import Inbox
 from tests.pipelines.study import chain, gathering, ran_since
 from tests.several_machines import sites
 from tests.several_machines.sites import HELD, desk, leaves_nothing, on_both, once, remote, where
@@ -250,23 +248,3 @@ def test_a_task_with_finished_steps_leaves_a_machine_that_it_no_longer_fits(lab)
     (lab.shared / "ok").touch()
     sites.run(lab, tasks, [desk(lab, "one", cpu_per_node=1), desk(lab, "two", cpu_per_node=2)])
     assert lab.read("a/out") == "two 1\n"
-
-
-def test_two_machines_bring_results_into_one_folder_at_the_same_moment(lab, monkeypatch):
-    both, land = threading.Barrier(2), Inbox._land
-
-    def side_by_side(inbox, path, fill, *more):
-        def fill_and_wait(descriptor):
-            size = fill(descriptor)
-            both.wait(60)
-            return size
-
-        land(inbox, path, fill_and_wait if path.endswith(".dat") else fill, *more)
-
-    monkeypatch.setattr(Inbox, "_land", side_by_side)
-    tasks = [Task(f"{on_both(lab)}; echo {n} >{n}.dat", "trials", [], [f"{n}.dat"]) for n in "12"]
-    machines = [desk(lab, name, max_jobs=1) for name in ("desk", "bench")]
-    with Submission.submission_from_json(sites.file(lab, tasks[:1], machines)).open(check_interval=0.5) as run:
-        until(lambda: list(lab.shared.glob("at-*")))
-        run.submit(tasks[1])
-    assert [lab.read(f"trials/{n}.dat") for n in "12"] == ["1\n", "2\n"]
