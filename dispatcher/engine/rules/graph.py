@@ -119,6 +119,13 @@ def out_of_reach(wanted: Iterable[T], start: Iterable[T], next_to: Callable[[T],
     return list(left)
 
 
+class _Near(NamedTuple):
+    """The outputs that a pattern takes in, and the others that lie on its way."""
+
+    met: tuple[Tie, ...]
+    others: tuple[Tie, ...]
+
+
 class _Finder:
     def __init__(self, specs: Sequence[TaskSpec], in_turn: bool) -> None:
         self._specs, self._in_turn = specs, in_turn
@@ -149,10 +156,10 @@ class _Finder:
 
     def perhaps_folders(self, pattern: str) -> tuple[Tie, ...]:
         """The outputs that a wildcard would enter if they were folders."""
-        return self._near(pattern)[1] if paths.is_glob(pattern) else ()
+        return self._near(pattern).others if paths.is_glob(pattern) else ()
 
     def _matching(self, pattern: str) -> tuple[Tie, ...]:
-        return self._near(pattern)[0]
+        return self._near(pattern).met
 
     def _folders_of(self, pattern: str, earlier: Collection[int]) -> tuple[Tie, ...]:
         return tuple(tie for tie in self.perhaps_folders(pattern) if tie.producer in earlier) if earlier else ()
@@ -175,12 +182,11 @@ class _Finder:
             raise ConfigError(f"task {_name(self._specs, index)} comes after {name!r}, which names no other task{hint}")
         return ties
 
-    def _outputs_near(self, pattern: str) -> tuple[tuple[Tie, ...], tuple[Tie, ...]]:
-        """Those that it takes in, and the others that lie on its way."""
+    def _outputs_near(self, pattern: str) -> _Near:
         met, others = list[Tie](), list[Tie]()
         for tie in self._outputs.at("*" if pattern == "." else pattern):
             (met if _meet(pattern, self._specs[tie.producer], tie.names[0]) else others).append(tie)
-        return tuple(met), tuple(others)
+        return _Near(tuple(met), tuple(others))
 
     def _made_beside(self, folder: str, pattern: str) -> tuple[Tie, ...]:
         """Where tasks work in one folder, patterns say too little of who reads whose files."""
