@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from dispatcher.engine.holdback import Holdback
 from dispatcher.engine.rules import grouping
@@ -16,6 +16,8 @@ from dispatcher.engine.rules.room import Kind, Room, our_jobs
 from dispatcher.record.rows import TaskState
 from dispatcher.record.stages import Standing
 from dispatcher.record.state import State
+
+T = TypeVar("T")
 
 
 class Source(Protocol):
@@ -86,15 +88,16 @@ class Backlog:
         stock, unsent = state.stock_at(policy.site), []
         for kind, tasks in alike.items():
             new, queue = set(tasks), self.queues.setdefault(kind, deque())
-            if policy.for_profile(kind.profile).pooled and shares[kind] < math.inf:
+            # Every task needs a list. A pool that is fed takes those that are left over.
+            if policy.for_profile(kind.profile).pooled and shares[kind] < math.inf and not policy.is_fed:
                 tasks += [task for group in queue for task in group.tasks]
                 queue.clear()
             groups = grouping.into_jobs(kind, tasks, shares[kind], policy, self.source.standings)
-            queue.extendleft(reversed(groups))  # Retries go first.
+            _enqueue(queue, groups, policy)
             for turn, group in enumerate(groups):
                 unsent.append((turn, [task for task in group.tasks if stock.needs(task) and task in new]))
         unsent.sort(key=lambda each: each[0])  # The kinds take turns.
-        self.unsent.extendleft(reversed([task for _, tasks in unsent for task in tasks]))
+        _enqueue(self.unsent, [task for _, tasks in unsent for task in tasks], policy)
 
     def remove(self, taken: list[Group]) -> None:
         kind = taken[0].kind
@@ -108,3 +111,11 @@ class Backlog:
         self.queues.clear()
         self.unsent.clear()
         self.source.reset()
+
+
+def _enqueue(queue: deque[T], new: list[T], policy: Policy) -> None:
+    """Retries go first. But where tasks keep coming, the head of the queue would then always wait for its inputs."""
+    if policy.is_fed:
+        queue.extend(new)
+    else:
+        queue.extendleft(reversed(new))

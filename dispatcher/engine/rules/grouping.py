@@ -23,6 +23,7 @@ class Group(NamedTuple):
     kind: Kind
     tasks: list[TaskState]
     label: str | None = None
+    batch_jobs: float = math.inf  # For a pool: how many groups were dealt with it, itself included.
 
 
 def deal(items: Sequence[T], size: float, most_hands: float = math.inf) -> list[Sequence[T]]:
@@ -46,7 +47,8 @@ def into_jobs(
         if standings and not policy.is_one_of_several:
             widest = max(Counter(standings[task.first_uid].stage for task in tasks).values())
             most_jobs = min(most_jobs, math.ceil(widest / size))
-        return [Group(kind, list(hand)) for hand in deal(tasks, size, most_jobs)]
+        hands = deal(tasks, size, most_jobs)
+        return [Group(kind, list(hand), batch_jobs=len(hands)) for hand in hands]
     groups = []
     for hand in deal(tasks, size):
         label = hand[0].spec.name if len(hand) == 1 else None

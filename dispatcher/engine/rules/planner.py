@@ -198,10 +198,10 @@ def _to_release(state: State, backlog: Queues, policy: Policy, moment: Moment) -
     ]
 
 
-def _jobs_wanted(state: State, kind: Kind, queue: Iterable[Group], policy: Policy) -> float:
-    """If its pool can be fed, only as many as the tasks need beside those that it has."""
+def _jobs_wanted(state: State, kind: Kind, queue: Sequence[Group], policy: Policy) -> float:
+    """A pool that is fed begins with the jobs of one batch, and then gets only as many more as its tasks need."""
     if (host := pools.host_for(state, kind, policy)) is None:
-        return math.inf
+        return queue[0].batch_jobs if policy.is_fed else math.inf
     coming = sum(task not in state.lacking for group in queue for task in group.tasks)
     return pools.jobs_lacking(state.pools[host.pool], state, policy, coming)
 
