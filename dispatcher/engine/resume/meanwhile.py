@@ -72,17 +72,18 @@ def _doubts(
     for task in (each for each in session.state.listed if each.phase is Phase.COLLECTED):
         spec = task.spec
         changes = edits.of(task, now := as_it_is_now(session, reader, task))
-        is_handed_over = request.is_open and not task.doubts  # Its result is of the inputs at `submit`.
-        if is_handed_over:
+        if request.is_open and not task.doubts:  # Its result has been handed over, and is of the inputs at `submit`.
             if changes.edited and (missed := list(_results_out_of_turn(session, holding, task, now))):
                 yield spec, f"{log.some(missed, 3)} changed during the run", _NO_ORDER
                 continue
             outdated.update(dict.fromkeys((*changes.edited, *changes.unclear)))
-        if changes.edited and not is_handed_over:
+        elif changes.edited:
             yield spec, f"{log.some(changes.edited, 3)} changed during the run", ""
-        elif changes.unclear and not is_handed_over:
+            continue
+        elif changes.unclear:
             yield spec, f"{log.some(changes.unclear, 3)} changed while it ran", UNCLEAR
-        elif changed := undeclared.changed(task, spec, task.index):
+            continue
+        if changed := undeclared.changed(task, spec, task.index):
             reason, advice = words_for(changed, spec)
             yield spec, f"{reason} during the run", advice
         elif (
