@@ -270,8 +270,8 @@ class Spreader:
         soon = Counter({site: max(0, each.soon - at_once[site]) for site, each in appetites.items()})
         if sort.preferred:
             yield from [sort.preferred] * (at_once.pop(sort.preferred) + soon.pop(sort.preferred))
-        yield from _in_turn(at_once)
-        yield from _in_turn(soon)
+        for counts in (at_once, soon):
+            yield from sorted(_in_turn(counts), key=lambda site: appetites[site].displaces)
         if is_for_good and appetites:
             yield from itertools.cycle(_in_turn(Counter({site: max(1, each.soon) for site, each in appetites.items()})))
 

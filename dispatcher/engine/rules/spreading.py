@@ -23,6 +23,7 @@ class Appetite(NamedTuple):
     at_once: int  # They would start now.
     soon: int  # They fill the jobs that are queued or may be submitted, or keep the running ones from waiting.
     has_jobs: bool
+    displaces: bool = False  # An idle job of another kind would be released for them.
 
 
 def appetite(state: State, task: TaskState, policy: Policy, given: int, lately: int, is_full: bool) -> Appetite:
@@ -35,16 +36,16 @@ def appetite(state: State, task: TaskState, policy: Policy, given: int, lately: 
     free = 0 if is_full else Room(state, ours, policy).for_kind(kind)
     if free == math.inf:
         free = max(0, max(MOST_QUEUED, running) - (len(jobs) - running))
-    if not (free or jobs) and any(job.awaits_tasks and pools.is_idle(state, job) for job in ours):
-        free = 1  # That one is released for it.
+    if displaces := not (free or jobs) and any(job.awaits_tasks and pools.is_idle(state, job) for job in ours):
+        free = 1
     more = int(free) * size - given
     if not own.pooled:
-        return Appetite(more if policy.traits.is_one_host else 0, more, bool(jobs or given))
+        return Appetite(more if policy.traits.is_one_host else 0, more, bool(jobs or given), displaces)
     pool = state.pools.get(pools.id_of(kind, policy))
     load = len(pool.open) + len(pool.running) if pool else 0
     starting = running * slots if not policy.traits.is_one_host else (len(jobs) + int(free)) * slots
     ahead = max(math.ceil(AHEAD * running * slots), lately) if running and not free else 0
-    return Appetite(starting - load - given, len(jobs) * slots + more + ahead - load, bool(jobs or given))
+    return Appetite(starting - load - given, len(jobs) * slots + more + ahead - load, bool(jobs or given), displaces)
 
 
 def _could_run(state: State, job: JobState, kind: Kind, policy: Policy) -> bool:

@@ -1,0 +1,33 @@
+"""An open run that has a choice of machines."""
+
+import pytest
+
+from dispatcher import Submission, Task
+from tests.several_machines import sites
+from tests.several_machines.sites import desk
+
+pytestmark = pytest.mark.timeout(90)
+
+
+def opened(lab, count, **resources):
+    machines = [desk(lab, name, **resources) for name in ("desk", "bench")[:count]]
+    described = Submission.submission_from_json(sites.file(lab, [Task("true", ".")], machines))
+    described.belonging_tasks.clear()
+    return described.open(check_interval=0.5)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_task_that_is_cancelled_before_any_machine_has_it_does_not_hold_up_the_end(lab, count, is_first):
+    with opened(lab, count) as run:
+        if not is_first:
+            run.submit(lab.task("a")).result()
+        assert run._desk.ask(lambda: run.submit(lab.task("b")).cancel())  # Within one turn of the driver.
+    assert lab.ran() == ({} if is_first else {"a": 1})
+
+
+def test_two_kinds_of_task_keep_a_job_each_instead_of_displacing_each_other(lab):
+    with opened(lab, 2, max_jobs=1) as run:
+        for number, walltime in enumerate(["1h", "2h"] * 3):
+            run.submit(Task("true", f"t{number}", resources={"walltime": walltime})).result()
+    assert len(lab.state.jobs) == 2
