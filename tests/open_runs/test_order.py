@@ -1,5 +1,6 @@
 """Every kind of declared file takes part in the order of an open run, and the order outlasts a script."""
 
+import shlex
 from concurrent.futures import wait
 
 import pytest
@@ -311,3 +312,18 @@ def test_trials_whose_patterns_take_in_no_results_raise_no_doubt(held, pattern, 
     for _ in range(2):
         one_by_one(held, tasks)
     assert (set(held.ran().values()), "changed" in caplog.text) == ({1}, False)
+
+
+@BOTH_WAYS
+def test_rounds_in_one_folder_that_ran_side_by_side_are_an_error_at_each_start(held):
+    held.write("s/rseed/x", "seed")
+    held.write("s/make.sh", 'v=$(cat r*/x); eval "$2"; mkdir $1; echo $1 $v >$1/x')
+    hold = {name: shlex.quote(f"{held.note(name)}; {held.gate()}") for name in ("r0", "r1")}
+    tasks = [Task(f"bash make.sh {name} {hold[name]}", "s", ["r*/x", "make.sh"], [name]) for name in hold]
+    with pytest.raises(ChangeError, match=r"s/r0/x changed(.|\n)*`after`"), opened(held) as run:
+        for name, task in zip(hold, tasks, strict=True):
+            run.submit(task)
+            held.wait_for(name)
+        held.open()
+    with pytest.raises(ConfigError, match="comes too late"):
+        one_by_one(held, tasks)

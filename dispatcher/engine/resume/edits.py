@@ -117,6 +117,7 @@ class Edits:
         path = paths.join(task.spec.folder, name) if task else name
         what = self._ledger.classify(path, task)
         is_by_ours = what.kind is Kind.OTHERS and self._products.is_ours(what.writer)
+        is_a_known_result = what.kind is Kind.OTHERS and what.role is Role.RESULT and what.writer is not None
         if file is None:
             is_explained = what.kind is Kind.ABSENT and (what.writing is not None or self._to_be_made.covers(path))
             is_let_off = self._request.allows_absent and _leaves_no_match(listed, all_now, name)
@@ -127,7 +128,7 @@ class Edits:
             found.rewritten.append(name)
         elif what.kind is Kind.OTHERS and ((not before and is_only_swept_in(listed, name)) or self._is_tolerated(task)):
             return
-        elif not before and self._may_be_a_byproduct(task, path):
+        elif not (before or is_a_known_result) and self._may_be_a_byproduct(task, path):
             found.unclear += [name] if self._is_beside_inputs(task, name) and not is_only_swept_in(listed, name) else []
         else:
             found.edited.append(name)
