@@ -263,3 +263,21 @@ def test_only_the_script_can_say_that_all_has_succeeded(lab):
     with submission.open(check_interval=0.5) as run:
         run.submit(lab.task("a"))
     assert (lab.work / "OK").exists()
+
+
+@pytest.mark.parametrize("holding", ["copied"])
+def test_a_script_that_starts_again_names_each_task_that_it_repeats_and_the_reason(held, caplog):
+    tasks = [held.task("ended"), held.task("running", held.gate())]
+    with pytest.raises(KeyError), opened(held) as run:
+        run.submit(tasks[0]).result()
+        run.submit(tasks[1])
+        held.wait_for("running")
+        raise KeyError
+    for name in ("ended", "running"):
+        held.write(f"{name}/in", "new")
+    with opened(held) as run:
+        for task in tasks:
+            run.submit(task)
+        held.open()
+    assert "1 finished task runs again: ended, as in changed" in caplog.text
+    assert "running was in a job and starts anew, as in changed" in caplog.text

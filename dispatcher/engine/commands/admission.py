@@ -51,7 +51,7 @@ class Admission:
         if decided.moving and not decided.is_earlier_stage and moving.stop_old_jobs(driver):
             decided = self.review(specs)
             decided.require_answers(specs)
-        briefing.say_what_is_decided(driver, decided, is_first)
+        briefing.say_what_is_decided(driver, specs, decided, is_first)
         if decided.is_earlier_stage:
             # A script has been started again from its top. The record stays with the stage that is unfinished.
             record.close()

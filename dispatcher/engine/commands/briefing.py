@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import posixpath
 from collections import Counter
+from collections.abc import Sequence
 
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.engine.resume import scan
-from dispatcher.engine.resume.decisions import Treatment
+from dispatcher.engine.resume.decisions import Decision, Treatment
 from dispatcher.engine.resume.identity import describe
 from dispatcher.engine.resume.reconcile import Reconciliation
 from dispatcher.engine.rules import lifecycle
@@ -75,7 +76,7 @@ def _require_the_same_way_up(driver: Driver, on_disk: scan.Scan) -> None:
                 )
 
 
-def say_what_is_decided(driver: Driver, decided: Reconciliation, is_first: bool) -> None:
+def say_what_is_decided(driver: Driver, specs: Sequence[TaskSpec], decided: Reconciliation, is_first: bool) -> None:
     """Before it is recorded: the session after a kill no longer knows why a task runs again."""
     request, counts = driver.session.request, decided.counts
     parts = ", ".join(f"{counts[each]:,} {words}" for each, words in _TREATMENTS.items() if counts[each])
@@ -90,11 +91,21 @@ def say_what_is_decided(driver: Driver, decided: Reconciliation, is_first: bool)
         log.warn(f"a new command replaces the earlier results of {log.count(replacing, 'task')}")
     if is_first and counts[Treatment.RUN] and not driver.spreader and (reason := driver.site.policy.why_no_pool()):
         log.warn(f"running without a pool: {reason}")
-    if repeats := Counter(decision.reason for decision in decided.decisions if decision.repeats):
+    if request.is_open and len(specs) == 1:
+        _say_why_it_runs_again(specs[0].name or specs[0].folder, decided.decisions[0])
+    elif repeats := Counter(decision.reason for decision in decided.decisions if decision.repeats):
         reasons = [
             reason if len(repeats) == 1 else f"{reason} ({number:,})" for reason, number in repeats.most_common()
         ]
         log.runs_again(repeats.total(), log.some(reasons, 3))
+
+
+def _say_why_it_runs_again(name: str, decision: Decision) -> None:
+    """An open run has a line for each task, and no plan to look it up in."""
+    if decision.repeats:
+        log.runs_again(1, f"{name}, as {decision.reason}")
+    elif decision.interrupts:
+        log.warn(f"{name} was in a job and starts anew, as {decision.reason}")
 
 
 def say_what_is_left(driver: Driver) -> None:

@@ -51,6 +51,7 @@ class Decision(NamedTuple):
     repeats: bool = False  # The task had finished.
     advice: str = ""  # With a question.
     replaces: bool = False  # The results of another command.
+    interrupts: bool = False  # The task was in a live job.
 
 
 _NO_CHANGES = Changes()
@@ -83,7 +84,7 @@ class _Case:
     is_left_alone: bool = False
 
     def replace(self, reason: str) -> Decision:
-        return Decision(Treatment.RUN, reason, self.as_new, self.old.is_done)
+        return Decision(Treatment.RUN, reason, self.as_new, self.old.is_done, interrupts=self.phase is Phase.LIVE)
 
     def accept_inputs(self) -> None:
         self.as_kept, self.change_is_accepted = self.as_new, True
