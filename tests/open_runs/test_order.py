@@ -327,3 +327,17 @@ def test_rounds_in_one_folder_that_ran_side_by_side_are_an_error_at_each_start(h
         held.open()
     with pytest.raises(ConfigError, match="comes too late"):
         one_by_one(held, tasks)
+
+
+@BOTH_WAYS
+def test_in_a_closed_run_too_a_result_that_turns_up_under_a_pattern_is_no_byproduct(held):
+    held.write("s/rseed/x", "seed\n")
+    reader = Task(f"{held.note('reader')}; {held.gate()}; cat r*/x >sum", "s", ["r*/x"], ["sum"])
+    maker = Task(f"{held.note('maker')}; mkdir r1; echo made >r1/x", "s", [], ["r1"])
+    held.run([reader], exit_on_submit=True)
+    held.wait_for("reader")
+    held.run([maker])
+    held.open()
+    held.run([reader])
+    assert held.read("s/sum") == "made\nseed\n"
+    assert held.ran() == {"reader": 2, "maker": 1}

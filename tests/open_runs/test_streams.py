@@ -4,16 +4,10 @@ import threading
 
 import pytest
 
-from dispatcher import Task
 from dispatcher.engine.files.transfers import Transfers
 from dispatcher.engine.loop.submitter import Submitter
 from dispatcher.engine.rules import grouping
 from tests.support.waiting import until
-
-
-def task(lab, number):
-    lab.write(f"t{number}/in", str(number))
-    return Task("cat in >out", f"t{number}", ["in"], ["out"])
 
 
 @pytest.fixture
@@ -45,7 +39,7 @@ def dealt(monkeypatch):
 def one_each_turn(lab, run, dealt, count):
     futures = []
     for number in range(count):
-        futures.append(run.submit(task(lab, number)))
+        futures.append(run.submit(lab.task(f"t{number}")))
         until(lambda number=number: number in dealt)
     return futures
 
@@ -62,7 +56,7 @@ def test_the_first_task_runs_while_later_ones_wait_for_their_inputs(lab, uploads
             assert not any(each.done() for each in futures[1:])
         finally:
             uploads.release(10)
-    assert [lab.read(f"t{number}/out") for number in range(4)] == list("0123")
+    assert [lab.read(f"t{number}/out") for number in range(4)] == ["t0", "t1", "t2", "t3"]
     assert dealt == [0, 1, 2, 3]
     assert {bool(job.pool) for job in lab.state.jobs.values()} == {has_claims}
 

@@ -13,7 +13,7 @@ from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.safety_copies import SafetyCopies
 from dispatcher.engine.files.superseded import Superseded
 from dispatcher.engine.files.unknown_work import unknown_work
-from dispatcher.engine.ledger.ledger import Kind, Role, is_same_task
+from dispatcher.engine.ledger.ledger import Kind, is_same_task
 from dispatcher.engine.request import OnChange
 from dispatcher.engine.session import Session, until_next_admission
 from dispatcher.engine.target import Target
@@ -225,8 +225,7 @@ class WayMaker:
     def _is_unused(self, task: TaskState, name: str) -> bool:
         """By the listed tasks, as an input or as a neighbour's result."""
         path = paths.join(task.spec.folder, name)
-        found = self._ledger.classify(path, task)
-        is_a_result = found.kind is Kind.OTHERS and found.role is Role.RESULT
+        is_a_result = self._ledger.classify(path, task).is_anothers_result
         return not (is_a_result or path in self._session.common_inputs or path in self._shared_inputs)
 
     @until_next_admission

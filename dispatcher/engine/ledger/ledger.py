@@ -67,6 +67,10 @@ class Class(NamedTuple):
         """Whether it is as some version of the task left it."""
         return self.kind is Kind.RESULT or self.kind is Kind.EARLIER
 
+    @property
+    def is_anothers_result(self) -> bool:
+        return self.kind is Kind.OTHERS and self.role is Role.RESULT
+
 
 class Ledger:
     """Both the loop and a download may ask it."""

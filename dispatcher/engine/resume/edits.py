@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.ledger.ledger import Kind, Role, is_as_hashed
+from dispatcher.engine.ledger.ledger import Kind, is_as_hashed
 from dispatcher.engine.request import Request
 from dispatcher.engine.resume import hashes
 from dispatcher.engine.resume.products import Products, is_only_swept_in
@@ -76,7 +76,7 @@ class Edits:
         for path, before, file in _differences(spec.flow.inputs, now.flow.inputs):
             what = self._ledger.classify(path, None)
             is_put_back = not file and what.kind is Kind.OTHERS and not self._is_fed(now, path, before)
-            is_a_new_result = file and not before and what.kind is Kind.OTHERS and what.role is Role.RESULT
+            is_a_new_result = file and not before and what.is_anothers_result
             if is_put_back or is_a_new_result or (file and what.kind is Kind.USERS and what.writing):
                 found.edited.append(path)
             elif file or not self._is_fed(now, path, before):
@@ -117,7 +117,7 @@ class Edits:
         path = paths.join(task.spec.folder, name) if task else name
         what = self._ledger.classify(path, task)
         is_by_ours = what.kind is Kind.OTHERS and self._products.is_ours(what.writer)
-        is_a_known_result = what.kind is Kind.OTHERS and what.role is Role.RESULT and what.writer is not None
+        is_a_known_result = what.is_anothers_result and what.writer is not None
         if file is None:
             is_explained = what.kind is Kind.ABSENT and (what.writing is not None or self._to_be_made.covers(path))
             is_let_off = self._request.allows_absent and _leaves_no_match(listed, all_now, name)

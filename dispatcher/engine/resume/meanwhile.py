@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dispatcher.engine.files.holding import Holding
-from dispatcher.engine.ledger.ledger import Kind, Role
 from dispatcher.engine.resume.decisions import UNCLEAR
 from dispatcher.engine.resume.edits import Edits
 from dispatcher.engine.resume.fed import Producer
@@ -101,6 +100,6 @@ def _results_out_of_turn(session: Session, holding: Holding, reader: TaskState, 
     given = {path: file.digest for path, file in reader.spec.files_read.items()}
     for path in (path for path, file in now.files_read.items() if given.get(path) != file.digest):
         found = holding.books.ledger.classify(path, reader)
-        writer = found.writer if found.kind is Kind.OTHERS and found.role is Role.RESULT else None
+        writer = found.writer if found.is_anothers_result else None
         if writer and writer.is_listed and (writer.index < reader.index or not session.request.options.allow_overlaps):
             yield path

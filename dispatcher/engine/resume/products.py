@@ -86,7 +86,7 @@ class Products:
         if task and self.is_a_later_ones(task, path):
             return True
         found = self._ledger.classify(path, None)
-        if found.kind is Kind.OTHERS and found.role is Role.RESULT and (other := found.writer):
+        if found.is_anothers_result and (other := found.writer):
             if task and other.family == task.family:
                 return True
             if other.spec.folder != spec.folder and self._was_not_waited_for(other, task, path):
