@@ -271,9 +271,8 @@ class State(msgspec.Struct, dict=True, eq=False):
         if (self.consumers or self.later_ones or task.spec.flow.inputs) and not task.is_dropped:
             self.moves.append(task)
             self._count_result(task, task.is_done - was_done)
-        has_failed = phase is Phase.FAILED and not task.is_dropped
-        task.logs_are_due = has_failed and self.ran_in_this_run(task)  # Otherwise no machine has any to bring.
-        task.is_failing, task.is_unannounced = False, has_failed and not task.logs_are_due
+        task.is_failing = task.is_unannounced = False
+        task.logs_are_due = phase is Phase.FAILED and not task.is_dropped
         if phase is not Phase.LIVE:
             task.is_recalled = task.is_open = task.is_taken = False
         if phase is Phase.FINISHED and not task.is_dropped:

@@ -9,21 +9,23 @@ from tests.several_machines.sites import desk
 pytestmark = pytest.mark.timeout(90)
 
 
-def opened(lab, count, **resources):
+def opened(lab, count, strategy=None, **resources):
     machines = [desk(lab, name, **resources) for name in ("desk", "bench")[:count]]
-    described = Submission.submission_from_json(sites.file(lab, [Task("true", ".")], machines))
+    file = sites.file(lab, [Task("true", ".")], machines, {"strategy": strategy or {}})
+    described = Submission.submission_from_json(file)
     described.belonging_tasks.clear()
     return described.open(check_interval=0.5)
 
 
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("is_first", [True, False])
-def test_a_task_that_is_cancelled_before_any_machine_has_it_does_not_hold_up_the_end(lab, count, is_first):
-    with opened(lab, count) as run:
+def test_a_task_that_is_cancelled_before_any_machine_has_it_is_marked_and_holds_up_nothing(lab, count, is_first):
+    with opened(lab, count, {"allow_failure": True}) as run:
         if not is_first:
             run.submit(lab.task("a")).result()
         assert run._desk.ask(lambda: run.submit(lab.task("b")).cancel())  # Within one turn of the driver.
     assert lab.ran() == ({} if is_first else {"a": 1})
+    assert lab.read("b/tag_failure_0") == "cancelled\n"
 
 
 def test_two_kinds_of_task_keep_a_job_each_instead_of_displacing_each_other(lab):

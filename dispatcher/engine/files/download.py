@@ -209,10 +209,17 @@ class Downloader:
             stderr[task.uid] = (
                 self._end_of_stderr(task) if task.spec.errlog in dict(files) and not _has_words(task) else ""
             )
-            home[task] = (*files, *self._write_failure_file(task)) if allowed else files
-        self.way.after_download(home, succeeded=False)
+            home[task] = files
+        collected = self.mark_failed(home, stderr)
         saved = self.checkpoints([task for task in tasks if task.checkpoint.is_remote and self._holding.has_copies])
-        return Haul([*saved, LogsCollected({task.uid: files for task, files in home.items()}, stderr)])
+        return Haul([*saved, collected])
+
+    def mark_failed(self, came: dict[TaskState, Files], stderr: dict[str, str]) -> LogsCollected:
+        """What is to be done in the work dir for failed tasks, once these files of theirs are home."""
+        allowed = self._session.request.resources.strategy["allow_failure"]
+        home = {task: (*files, *self._write_failure_file(task)) if allowed else files for task, files in came.items()}
+        self.way.after_download(home, succeeded=False)
+        return LogsCollected({task.uid: files for task, files in home.items()}, stderr)
 
     def _has_outputs_of_use(self, task: TaskState) -> bool:
         """A program written for dpdispatcher may catch the error of a missing output, and read the task's others."""

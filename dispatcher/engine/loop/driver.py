@@ -67,6 +67,7 @@ class Driver:
             self._listen()  # A callback may have taken its time.
             self.steering.take_orders()
             is_in_step, acted = self._see_to_pending_tasks()
+            acted |= self._settle_failures_without_logs()
             expects_more = self._expects_more(is_open)
             plans = {site: site.plan(self.announcer.is_busy, is_in_step, expects_more) for site in self.reachable}
             if not acted and (ending := self._ending(plans)):
@@ -105,7 +106,7 @@ class Driver:
             self.steering.take_orders()
             if any(site.purges.folder_is_missing for site in self.sites) or self.session.now() > deadline:
                 return
-            acted = False
+            acted = self._settle_failures_without_logs()
             for site in self.reachable:
                 acted |= site.act(planner.under_way(self.state, site.policy, site.moment()))
                 site.transfers.start_download()
@@ -173,6 +174,14 @@ class Driver:
             return False, False
         may_spread = self.spreader and planner.wants_more_jobs(self.state, self.site.policy, cancelling=False)
         return True, bool(self.spreader and may_spread and self.spreader.spread(is_for_good=self.site.policy.polling))
+
+    def _settle_failures_without_logs(self) -> bool:
+        """No site has anything to bring for a task that has had no job in a folder in use."""
+        tasks = [task for task in self.state.logs_due if task.is_listed and not self.state.ran_in_this_run(task)]
+        if tasks:
+            no_words = {task.uid: "" for task in tasks}
+            self.session.record.add(self.site.transfers.downloader.mark_failed(dict.fromkeys(tasks, ()), no_words))
+        return bool(tasks)
 
     def _expects_more(self, is_open: bool) -> bool:
         if self.spreader and not self.site.policy.polling and self.spreader.has_tasks_to_place:
