@@ -279,5 +279,19 @@ def test_a_script_that_starts_again_names_each_task_that_it_repeats_and_the_reas
         for task in tasks:
             run.submit(task)
         held.open()
-    assert "1 finished task runs again: ended, as in changed" in caplog.text
-    assert "running was in a job and starts anew, as in changed" in caplog.text
+    assert "1 finished task runs again: in changed (ended)" in caplog.text
+    assert "starting 1 unfinished task anew: in changed (running)" in caplog.text
+
+
+@pytest.mark.parametrize("holding", ["copied"])
+def test_a_closed_run_names_them_too(held, caplog):
+    tasks = [held.task(name, held.gate()) for name in "abc"]
+    held.run(tasks, {"max_jobs": 3}, exit_on_submit=True)
+    for name in "ab":
+        held.wait_for(name)
+        held.write(f"{name}/in", "new")
+    held.run(tasks, {"max_jobs": 3}, exit_on_submit=True)
+    assert "starting 2 unfinished tasks anew: in changed (a, b)" in caplog.text
+    held.open()
+    held.run(tasks, {"max_jobs": 3})
+    assert [held.read(f"{name}/out") for name in "abc"] == ["new", "new", "c"]

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 
 from dispatcher.engine.loop.driver import Driver
 from dispatcher.engine.resume import scan
-from dispatcher.engine.resume.decisions import Decision, Treatment
+from dispatcher.engine.resume.decisions import Treatment
 from dispatcher.engine.resume.identity import describe
 from dispatcher.engine.resume.reconcile import Reconciliation
 from dispatcher.engine.rules import lifecycle
@@ -91,21 +91,22 @@ def say_what_is_decided(driver: Driver, specs: Sequence[TaskSpec], decided: Reco
         log.warn(f"a new command replaces the earlier results of {log.count(replacing, 'task')}")
     if is_first and counts[Treatment.RUN] and not driver.spreader and (reason := driver.site.policy.why_no_pool()):
         log.warn(f"running without a pool: {reason}")
-    if request.is_open and len(specs) == 1:
-        _say_why_it_runs_again(specs[0].name or specs[0].folder, decided.decisions[0])
-    elif repeats := Counter(decision.reason for decision in decided.decisions if decision.repeats):
-        reasons = [
-            reason if len(repeats) == 1 else f"{reason} ({number:,})" for reason, number in repeats.most_common()
-        ]
-        log.runs_again(repeats.total(), log.some(reasons, 3))
+    to_run = [
+        (spec, each) for spec, each in zip(specs, decided.decisions, strict=True) if each.treatment is Treatment.RUN
+    ]
+    if repeated := [(spec, each.reason) for spec, each in to_run if each.repeats]:
+        log.runs_again(len(repeated), _reasons_with_names(repeated))
+    if cut := [(spec, each.reason) for spec, each in to_run if each.interrupts]:
+        log.warn(f"starting {log.count(len(cut), 'unfinished task')} anew: {_reasons_with_names(cut)}")
 
 
-def _say_why_it_runs_again(name: str, decision: Decision) -> None:
-    """An open run has a line for each task, and no plan to look it up in."""
-    if decision.repeats:
-        log.runs_again(1, f"{name}, as {decision.reason}")
-    elif decision.interrupts:
-        log.warn(f"{name} was in a job and starts anew, as {decision.reason}")
+def _reasons_with_names(reasons: list[tuple[TaskSpec, str]]) -> str:
+    """The commonest first."""
+    names = defaultdict(list)
+    for spec, reason in reasons:
+        names[reason].append(spec.name or spec.folder)
+    in_order = sorted(names, key=lambda reason: -len(names[reason]))
+    return log.some([f"{reason} ({log.some(names[reason], 3)})" for reason in in_order], 3)
 
 
 def say_what_is_left(driver: Driver) -> None:

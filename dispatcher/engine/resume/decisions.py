@@ -83,8 +83,11 @@ class _Case:
     change_is_accepted: bool = False
     is_left_alone: bool = False
 
+    def start_anew(self, reason: str) -> Decision:
+        return Decision(Treatment.RUN, reason, repeats=self.old.is_done, interrupts=self.old.phase is Phase.LIVE)
+
     def replace(self, reason: str) -> Decision:
-        return Decision(Treatment.RUN, reason, self.as_new, self.old.is_done, interrupts=self.phase is Phase.LIVE)
+        return self.start_anew(reason)._replace(version=self.as_new)
 
     def accept_inputs(self) -> None:
         self.as_kept, self.change_is_accepted = self.as_new, True
@@ -390,9 +393,7 @@ class Decider:
         elif spec != old.spec:
             self.amended[None].append(Row.of(old)._replace(spec=spec))
         if self.moving and case.phase is Phase.PENDING and old.phase in _UNDER_WAY:
-            return Decision(
-                Treatment.RUN, "the machine has changed, and it is left behind on the old one", repeats=old.is_done
-            )
+            return case.start_anew("the machine has changed, and it is left behind on the old one")
         needs_differ = spec.needs.of_its_job != old.spec.needs.of_its_job
         if case.is_left_alone and not needs_differ and not case.change_is_accepted:
             return Decision(Treatment.FAILED, "it failed, and has not changed")
