@@ -292,3 +292,17 @@ def test_a_pattern_that_takes_in_the_result_of_a_renamed_task_is_warned_of(lab, 
     shutil.rmtree(lab.work / "typo")
     lab.run(tasks)
     assert (lab.read("fit/all"), "no longer listed" in caplog.text) == ("b:x\nb:y\n", False)
+
+
+@HOLDINGS
+@pytest.mark.parametrize("pattern", ["*.dat", "*"])
+def test_a_pattern_takes_in_nothing_of_the_tasks_that_wait_for_its_own(held, pattern):
+    tasks = [
+        Task(f"{held.note('first')}; cat *.dat >sum", "s", [pattern], ["sum"], task_name="first"),
+        Task("touch done", "m", [], ["done"], after=["first"]),
+        Task("sed s/^/later:/ sum >b2.dat", "s", ["sum"], ["b*.dat"], after=["m"]),
+    ]
+    for seed, ran in [("one\n", ["first"]), ("one\n", []), ("two\n", ["first"]), ("two\n", [])]:
+        held.write("s/a.dat", seed)
+        held.run(tasks)
+        assert (ran_since(held), held.read("s/sum"), held.read("s/b2.dat")) == (ran, seed, f"later:{seed}")

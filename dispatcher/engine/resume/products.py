@@ -12,7 +12,6 @@ from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.ledger.audit import is_declared
 from dispatcher.engine.ledger.ledger import Class, Kind, Role
 from dispatcher.engine.ledger.marks import BusyTimes
-from dispatcher.engine.rules import graph
 from dispatcher.engine.session import Session
 from dispatcher.helpers import paths
 from dispatcher.helpers.paths import CATCH_ALLS
@@ -33,6 +32,7 @@ class Products:
         self._session = session
         self._byproducts: dict[str, int] = {}
         self._made_executable: dict[str, str] = {}
+        self._behind = functools.lru_cache(1)(self._families_behind)  # A reader's files are asked about in a row.
 
     def entries(self) -> list[Entry]:
         found: list[Entry] = [Byproducts(self._byproducts)] if self._byproducts else []
@@ -55,12 +55,22 @@ class Products:
                 is_declared(spec, name) and found.role in (Role.RESULT, Role.DECLARED) and not options.allow_overlaps
             )
             is_nobodys = found.writer is None and found.role is not Role.COMMON
-            return is_replaced or is_nobodys or self._is_common(found) or _came_after(task, found)
+            is_of_a_consumer = bool(task and found.writer and found.writer.family in self._behind(task))
+            return is_replaced or is_nobodys or self._is_common(found) or is_of_a_consumer or _came_after(task, found)
         if task is None or not self._holding.has_originals:
             return False
         if task.phase is Phase.LIVE and not self._holding.has_copies:  # Its audit is yet to come.
             return status.st_ctime_ns >= (self._books.audit.start_of(task) or (0 if task.attempt else math.inf))
         return not self._books.scopes.is_alone(task) and self.is_a_byproduct(path, status)
+
+    def _families_behind(self, task: TaskState) -> set[str]:
+        """Of the tasks that wait for it, however indirectly. By hand, it would find nothing of theirs."""
+        found, ahead = set[str](), [task]
+        while ahead:
+            more = [each for each in self._state.consumers.get(ahead.pop().first_uid, ()) if each.family not in found]
+            found.update(each.family for each in more)
+            ahead += more
+        return found
 
     def was_made_by(self, task: TaskState, name: str, mtime: int) -> bool:
         """Of a file that its command names. Where tasks share a folder, the record may know only when it ran."""
@@ -99,7 +109,7 @@ class Products:
         is_a_result = writer.is_done and name not in writer.spec.logs and paths.covers(writer.spec.results, name)
         if not is_a_result or self._request.options.allow_overlaps:
             return False
-        return reader is None or bool(graph.out_of_reach([writer], [reader], self._state.consumers_of))
+        return reader is None or writer.family not in self._behind(reader)
 
     def is_a_later_ones(self, reader: TaskState, path: str) -> bool:
         """Whether it is as a task has left it that came after the reader, or is leaving it. See turns.py."""
