@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,7 +32,19 @@ _ALLOCATION = (
 )  # fmt: skip
 
 
-class Resources(Loadable):
+class _Stated:
+    """Knows the keys that it was given, which a value equal to the default does not show."""
+
+    _stated: frozenset[str]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        new = super().__new__(cls)
+        by_position = list(inspect.signature(cls.__init__).parameters)[1 : len(args) + 1] if args else []
+        new._stated = frozenset((*by_position, *kwargs))
+        return new
+
+
+class Resources(Loadable, _Stated):
     """The request of one job. The keys are described in docs/configuration.md."""
 
     number_node: int
@@ -202,13 +215,15 @@ class Resources(Loadable):
         if len(checker.problems) > before:
             return None
         envs = {name: value for name, value in values["envs"].items() if schema.is_variable(name)}
-        return cls(
+        built = cls(
             **{
                 **values,
                 "envs": {name: "" if value is None else value for name, value in envs.items()},
                 "kwargs": without_comments(values["kwargs"]),
             }
         )
+        built._stated = frozenset(data if isinstance(data, Mapping) else ())
+        return built
 
 
 def _check(data: object, checker: Checker, path: str) -> dict[str, Any]:

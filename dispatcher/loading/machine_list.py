@@ -22,9 +22,11 @@ class Entry(NamedTuple):
 
     @property
     def overlay(self) -> dict[str, Any]:
-        """Of a `Resources`, what is not as by default."""
+        """Of a `Resources`, what it was given and what is not as by default. Of its `strategy`, only the latter."""
         if isinstance(self.resources, Resources):
-            return profiles.overlay_of(beyond(Resources().serialize(), self.resources.serialize()))
+            values, keys = self.resources.serialize(), self.resources._stated - {"strategy"}
+            stated = {key: value for key, value in values.items() if key in keys and value is not None}
+            return profiles.overlay_of({**stated, **beyond(Resources().serialize(), values)})
         return profiles.overlay_of(self.resources or {})
 
 

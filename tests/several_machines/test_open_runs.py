@@ -2,7 +2,7 @@
 
 import pytest
 
-from dispatcher import Submission, Task
+from dispatcher import ConfigError, Machine, Resources, Submission, Task
 from tests.several_machines import sites
 from tests.several_machines.sites import desk
 
@@ -33,3 +33,16 @@ def test_two_kinds_of_task_keep_a_job_each_instead_of_displacing_each_other(lab)
         for number, walltime in enumerate(["1h", "2h"] * 3):
             run.submit(Task("true", f"t{number}", resources={"walltime": walltime})).result()
     assert len(lab.state.jobs) == 2
+
+
+@pytest.mark.parametrize(
+    "small", [Resources(1, 1, 0), Resources(gpu_per_node=0), Resources.load_from_dict({"gpu_per_node": 0})]
+)
+def test_a_value_that_is_given_for_a_machine_counts_although_it_is_the_default(lab, small):
+    first, second = (Machine.load_from_dict(desk(lab, name)["machine"]) for name in ("desk", "bench"))
+    machines = [(first, small), (second, Resources(gpu_per_node=1))]
+    with Submission(lab.work, machines=machines, resources=Resources(gpu_per_node=1)).open(check_interval=0.5) as run:
+        with pytest.raises(ConfigError, match="gpu_per_node of 2, and this has 0"):
+            run.submit(Task("true", "t", resources={"gpu_per_node": 2}))
+        run.submit(Task("true", "t", gpus=1))
+    assert sites.status(lab)["tasks"][0]["machine"] == "Shell#2"
