@@ -113,6 +113,7 @@ def test_a_cancelled_task_does_not_run_until_it_is_submitted_again(lab):
         lab.wait_for("first")
         unwanted, wanted_later = (run.submit(task) for task in lab.tasks(2))
         assert unwanted.cancel() and wanted_later.cancel()
+        assert len(lab.state.cancelled) == 2  # A kill would not undo them.
         assert futures.wait([unwanted, wanted_later], 5).not_done == set()
         until(lambda: [task.state for task in lab.record.tasks()][1:] == ["cancelled"] * 2)
         lab.open()

@@ -88,7 +88,12 @@ class Desk:
         """Have the driver do this between two turns."""
         if threading.get_ident() == self._thread:
             return work()
-        return self._hand_in(work).result()
+        with self._lock:
+            if self._refusal:
+                raise self._refusal
+            self._requests.append((reply := Future[T](), work))
+        self._wake()
+        return reply.result()
 
     def close(self) -> None:
         """The run ends once every task has, and no callback has brought another."""
@@ -101,14 +106,6 @@ class Desk:
 
     def is_its_own_thread(self) -> bool:
         return threading.current_thread() in self._settlers or threading.get_ident() == self._thread
-
-    def _hand_in(self, work: Callable[[], T]) -> Future[T]:
-        with self._lock:
-            if self._refusal:
-                raise self._refusal
-            self._requests.append((reply := Future[T](), work))
-        self._wake()
-        return reply
 
     def _wake(self) -> None:
         self._knock.set()
@@ -193,7 +190,7 @@ class Desk:
         def if_cancelled(ticket: Ticket) -> None:
             if ticket.cancelled() and not ticket.begin():
                 with contextlib.suppress(Exception):  # The run may be over.
-                    self._hand_in(lambda: self._cancel(position))
+                    self.ask(lambda: self._cancel(position))
 
         ticket = Ticket()
         ticket.add_done_callback(if_cancelled)  # type: ignore[arg-type]
