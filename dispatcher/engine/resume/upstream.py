@@ -129,7 +129,7 @@ class Upstream:
             elif feed.is_missing and task.is_done:
                 return f"{name} has succeeded since"
             elif not feed.is_missing and feed.version != task.uid:
-                return f"{name} has run again since"
+                return f"{name} has run again since" if task.is_done else f"it comes after {name}, which is unfinished"
         if any(feed.names and not feed.is_missing for feed in before.values()) or (
             has_read_results and old.spec.reads != now.reads
         ):
