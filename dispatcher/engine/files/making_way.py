@@ -83,12 +83,13 @@ class WayMaker:
             current = {*dict(files), *(each.path for each in task.spec.inputs)}
             current.update(() if succeeded else dict(task.made + task.files))
             stale = [name for name in self._left_by_itself(task) if name not in current and name not in task.spec.logs]
-            for name in (each for each in stale if each.startswith(FAILURE_FILE)):
-                with contextlib.suppress(OSError):
-                    os.unlink(
-                        self._work_dir / task.spec.folder / name
-                    )  # The driver wrote it, and it is no longer true.
-            if self._holding.has_copies and (stale := [name for name in stale if self._is_unused(task, name)]):
+            marks = [name for name in stale if name.startswith(FAILURE_FILE)]
+            for name in (each for each in marks if not self._marks_a_neighbour(task, each)):
+                with contextlib.suppress(OSError):  # The driver wrote it, and it is no longer true.
+                    os.unlink(self._work_dir / task.spec.folder / name)
+            if self._holding.has_copies and (
+                stale := [name for name in stale if name not in marks and self._is_unused(task, name)]
+            ):
                 with disk_errors(self._work_dir):
                     moved += self._take(
                         task, [name for name in stale if self._must_go(task, name, at_once=False)], self.superseded
@@ -99,6 +100,11 @@ class WayMaker:
                     if shared_disk.is_file(self._work_dir / (path := paths.join(task.spec.folder, name)))
                 ]
         self.tell_of(moved, left)
+
+    def _marks_a_neighbour(self, task: TaskState, name: str) -> bool:
+        others = list(self._session.state.setbacks) if task.spec.folder in self._session.shared_folders else []
+        beside = (each for each in others if each is not task and each.spec.folder == task.spec.folder)
+        return any(each.is_listed and name in dict(each.files) for each in beside)
 
     def take_stale(self, path: str) -> bool:
         """A common output that only an earlier version wrote. It stays if its user has a use for it."""

@@ -252,6 +252,8 @@ class Transfers:
     def _may_come(self, task: TaskState, is_at_work: bool) -> bool:
         """A whole folder does not while other tasks may be at work in it."""
         session = self._session
+        if task.logs_are_due and not session.state.ran_in_this_run(task):  # The driver sees to it.
+            return False
         if task.phase is Phase.FINISHED and session.request.wants_all_of(task.spec) and self._holding.has_copies:
             is_shared = self._holding.jobs_share_a_tree and task.spec.folder in session.shared_folders
             is_awaited = task.first_uid in session.state.consumers

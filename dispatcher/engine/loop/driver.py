@@ -144,6 +144,7 @@ class Driver:
         def is_busy() -> bool:
             return self.announcer.is_busy or any(site.transfers.is_busy for site in self.reachable)
 
+        self._settle_failures_without_logs()
         while not self._listen() and is_busy():
             for site in self.reachable:
                 site.transfers.start_download()

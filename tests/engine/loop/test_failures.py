@@ -322,3 +322,12 @@ def test_a_job_that_is_killed_while_it_stops_its_tasks_has_still_reached_its_tim
     (job,) = lab.state.jobs.values()
     kill_job(job.id)
     assert failures(lab, *arguments).failures[0].cause == "time limit"
+
+
+def test_a_shared_folder_stays_marked_while_any_task_in_it_has_failed(lab):
+    tasks = [Task(f"grep mended {name}.in >{name}", "s", [f"{name}.in"], [name]) for name in "abc"]
+    for mended in ("", "a", "ac", "abc"):
+        for name in "abc":
+            lab.write(f"s/{name}.in", "mended" if name in mended else "broken")
+        lab.run(tasks, {"strategy": {"allow_failure": True}}, NO_RETRY, skip_failed=True)
+        assert (lab.work / "s/tag_failure_0").exists() == (mended != "abc")
