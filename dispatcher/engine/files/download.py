@@ -11,18 +11,18 @@ from typing import NamedTuple
 from dispatcher.contexts.disk_leftovers import DiskLeftovers
 from dispatcher.contexts.logbox import LogBox
 from dispatcher.contexts.transfer import Inbox, Meter, UnreadableError, UnwritableError
-from dispatcher.engine.files import staying
+from dispatcher.engine.files import failure_file, staying
 from dispatcher.engine.files.copies import is_copied_to
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.landing import Aside, Landing, Neighbourhood
-from dispatcher.engine.files.making_way import FAILURE_FILE, WayMaker
+from dispatcher.engine.files.making_way import WayMaker
 from dispatcher.engine.files.sending import Sender
 from dispatcher.engine.ledger.scopes import written_by
 from dispatcher.engine.session import Session, growing, until_next_admission
 from dispatcher.engine.target import Target
-from dispatcher.errors import FileError, TryLaterError
+from dispatcher.errors import TryLaterError
 from dispatcher.helpers import log, paths, shared_disk
-from dispatcher.helpers.disk import disk_errors, make_folders
+from dispatcher.helpers.disk import disk_errors
 from dispatcher.helpers.lookup import Listing
 from dispatcher.helpers.shared_disk import status_of
 from dispatcher.model import Cause, JobRef, Want
@@ -217,7 +217,8 @@ class Downloader:
     def mark_failed(self, came: dict[TaskState, Files], stderr: dict[str, str]) -> LogsCollected:
         """What is to be done in the work dir for failed tasks, once these files of theirs are home."""
         allowed = self._session.request.resources.strategy["allow_failure"]
-        home = {task: (*files, *self._write_failure_file(task)) if allowed else files for task, files in came.items()}
+        marks = {task: failure_file.write(self._work_dir, task) for task in came if allowed}
+        home = {task: (*files, *marks.get(task, ())) for task, files in came.items()}
         self.way.after_download(home, succeeded=False)
         return LogsCollected({task.uid: files for task, files in home.items()}, stderr)
 
@@ -355,18 +356,6 @@ class Downloader:
             start = file.seek(max(0, os.fstat(file.fileno()).st_size - STDERR_TAIL))
             return tidied(file.read().decode(errors="replace"), is_cut=start > 0)
         return ""
-
-    def _write_failure_file(self, task: TaskState) -> Files:
-        assert task.failure
-        path = self._work_dir / task.spec.folder / f"{FAILURE_FILE}{task.failure.step}"
-        try:
-            with disk_errors(path.parent):
-                make_folders(path.parent)
-                path.write_text(f"{task.failure.cause.value}\n", encoding="utf-8")
-                return ((path.name, shared_disk.status(path).st_mtime_ns),)
-        except FileError as error:
-            log.warn(f"{task.spec.folder} failed, and cannot be marked so: {error}")
-            return ()
 
 
 def _checkpoint_of(task: TaskState) -> Want:

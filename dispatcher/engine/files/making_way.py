@@ -9,6 +9,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from dispatcher.engine.files import failure_file
 from dispatcher.engine.files.holding import Holding
 from dispatcher.engine.files.safety_copies import SafetyCopies
 from dispatcher.engine.files.superseded import Superseded
@@ -22,8 +23,6 @@ from dispatcher.helpers.disk import disk_errors
 from dispatcher.model import TaskSpec
 from dispatcher.record.rows import TaskState
 from dispatcher.record.values import Files, StaleOutputs
-
-FAILURE_FILE = "tag_failure_"
 
 
 class WayMaker:
@@ -83,7 +82,7 @@ class WayMaker:
             current = {*dict(files), *(each.path for each in task.spec.inputs)}
             current.update(() if succeeded else dict(task.made + task.files))
             stale = [name for name in self._left_by_itself(task) if name not in current and name not in task.spec.logs]
-            marks = [name for name in stale if name.startswith(FAILURE_FILE)]
+            marks = [name for name in stale if failure_file.is_one(self._work_dir / task.spec.folder / name)]
             for name in (each for each in marks if not self._marks_a_neighbour(task, each)):
                 with contextlib.suppress(OSError):  # The driver wrote it, and it is no longer true.
                     os.unlink(self._work_dir / task.spec.folder / name)

@@ -331,3 +331,29 @@ def test_a_shared_folder_stays_marked_while_any_task_in_it_has_failed(lab):
             lab.write(f"s/{name}.in", "mended" if name in mended else "broken")
         lab.run(tasks, {"strategy": {"allow_failure": True}}, NO_RETRY, skip_failed=True)
         assert (lab.work / "s/tag_failure_0").exists() == (mended != "abc")
+
+
+@pytest.mark.parametrize("origin", ["user", "input", "link", "output"])
+def test_a_file_with_the_name_of_the_failure_file_keeps_its_content(lab, origin):
+    mark, is_mended = lab.work / "t/tag_failure_0", f"[ -e {lab.shared}/go ]"
+    if origin == "output":
+        task = Task(f"printf notes >tag_failure_0; {is_mended}", "t", backward_files=[mark.name])
+    else:
+        task = Task(is_mended, "t", [mark.name] if origin == "input" else [])
+        lab.write("t/notes", "notes")
+        (os.symlink if origin == "link" else shutil.copy)(lab.work / "t/notes", mark)
+    lab.run([task], {"strategy": {"allow_failure": True}}, NO_RETRY)
+    assert mark.read_text() == "notes"
+    lab.open()
+    lab.run([task])
+    assert mark.read_text() == "notes"
+
+
+def test_a_failure_file_that_its_user_has_written_in_outlasts_the_tasks_success(lab):
+    tasks = [Task(f"[ -e {lab.shared}/go ]", "t")]
+    lab.run(tasks, {"strategy": {"allow_failure": True}}, NO_RETRY)
+    notes = lab.read("t/tag_failure_0") + "try a smaller step\n"
+    lab.write("t/tag_failure_0", notes)
+    lab.open()
+    lab.run(tasks)
+    assert lab.read("t/tag_failure_0") == notes
