@@ -36,12 +36,18 @@ class _Stated:
     """Knows the keys that it was given, which a value equal to the default does not show."""
 
     _stated: frozenset[str]
+    _stated_strategy: frozenset[str]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         new = super().__new__(cls)
         by_position = list(inspect.signature(cls.__init__).parameters)[1 : len(args) + 1] if args else []
-        new._stated = frozenset((*by_position, *kwargs))
+        new._note_stated({**dict.fromkeys(by_position), **kwargs})
         return new
+
+    def _note_stated(self, given: Mapping[str, Any]) -> None:
+        strategy = given.get("strategy")
+        self._stated = frozenset(given)
+        self._stated_strategy = frozenset(strategy if isinstance(strategy, Mapping) else ())
 
 
 class Resources(Loadable, _Stated):
@@ -222,7 +228,7 @@ class Resources(Loadable, _Stated):
                 "kwargs": without_comments(values["kwargs"]),
             }
         )
-        built._stated = frozenset(data if isinstance(data, Mapping) else ())
+        built._note_stated(data if isinstance(data, Mapping) else {})
         return built
 
 

@@ -13,7 +13,7 @@ from dispatcher.helpers.digests import fingerprint
 
 SHELL_KEYS = ("module_list", "source_list", "prepend_script", "append_script")
 _MERGED = ("envs", "strategy", "kwargs")
-_OF_THE_RUN = ("ratio_unfinished", "allow_failure", "max_initial_failures")
+OF_THE_RUN = ("ratio_unfinished", "allow_failure", "max_initial_failures")
 
 
 def overlay_of(given: object) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def overlay_of(given: object) -> dict[str, Any]:
     require_plain(overlay, "resources")
     for key in overlay.keys() & {"cpus", "gpus", "expected_time"}:
         raise ConfigError(f"resources.{key} is a key of the task itself: put it beside resources")
-    for key in _OF_THE_RUN:
+    for key in OF_THE_RUN:
         if key in overlay or key in (overlay.get("strategy") or ()):
             raise ConfigError(f"resources.strategy.{key} holds for a whole run: set it in the submission's resources")
     return overlay

@@ -22,12 +22,19 @@ class Entry(NamedTuple):
 
     @property
     def overlay(self) -> dict[str, Any]:
-        """Of a `Resources`, what it was given and what is not as by default. Of its `strategy`, only the latter."""
-        if isinstance(self.resources, Resources):
-            values, keys = self.resources.serialize(), self.resources._stated - {"strategy"}
-            stated = {key: value for key, value in values.items() if key in keys and value is not None}
-            return profiles.overlay_of({**stated, **beyond(Resources().serialize(), values)})
-        return profiles.overlay_of(self.resources or {})
+        """Of a `Resources`, what it was given and what is not as by default."""
+        if not isinstance(self.resources, Resources):
+            return profiles.overlay_of(self.resources or {})
+        values = self.resources.serialize()
+        changed = beyond(Resources().serialize(), values)
+        given = _picked(values["strategy"], self.resources._stated_strategy - set(profiles.OF_THE_RUN))
+        if strategy := {**given, **changed.get("strategy", {})}:
+            changed["strategy"] = strategy
+        return profiles.overlay_of({**_picked(values, self.resources._stated - {"strategy"}), **changed})
+
+
+def _picked(values: Mapping[str, Any], keys: frozenset[str]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key in keys and value is not None}
 
 
 def beyond(defaults: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:

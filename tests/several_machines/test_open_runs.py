@@ -46,3 +46,15 @@ def test_a_value_that_is_given_for_a_machine_counts_although_it_is_the_default(l
             run.submit(Task("true", "t", resources={"gpu_per_node": 2}))
         run.submit(Task("true", "t", gpus=1))
     assert sites.status(lab)["tasks"][0]["machine"] == "Shell#2"
+
+
+@pytest.mark.parametrize("build", [lambda given: Resources(**given), Resources.load_from_dict])
+def test_a_strategy_that_is_given_for_a_machine_counts_although_it_is_the_default(lab, build):
+    lenient = build({"strategy": {"max_same_failures": 0, "allow_failure": False}})
+    given = [{**desk(lab, name)["machine"], "retry_count": 3} for name in ("desk", "bench")]
+    machines = [(Machine.load_from_dict(each), lenient) for each in given]
+    third_time = f"echo >>{lab.shared}/tries; [ $(wc -l <{lab.shared}/tries) = 3 ]"
+    resources = Resources(strategy={"max_same_failures": 2})
+    with Submission(lab.work, machines=machines, resources=resources).open(check_interval=0.5) as run:
+        run.submit(Task(third_time, "t")).result()
+    assert (lab.shared / "tries").read_text() == "\n" * 3
