@@ -236,7 +236,7 @@ class Submission(dispatcher.Submission):
         # On a connection of its own, and without the lock: the interrupted driver may hold both.
         with contextlib.closing(Machine.deserialize(self.machine.serialize())) as machine:
             for record in self._records():
-                if not record.driver.holder():
+                if not record.driver.is_held_by_this_thread():
                     control.cancel(record, machine)
                 elif record.state.open_runs:
                     record.driver.send(Message.CANCEL)

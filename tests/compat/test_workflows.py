@@ -139,6 +139,22 @@ def test_a_sigterm_handler_can_cancel_the_run_as_dflow_does(slurm, workflow):
     until(lambda: not slurm.live_jobs())
 
 
+def test_removing_unfinished_tasks_returns_only_once_another_programs_driver_has_stopped(lab, workflow):
+    program = building(lab.tasks(2, lab.gate()))
+    driver = workflow(program + "submission.run_submission(clean=False)", wait=False)
+    lab.wait_for("t0", "t1")
+    driver.send_signal(signal.SIGSTOP)
+    remover = workflow(program + "submission.remove_unfinished_tasks()", wait=False)
+    try:
+        until(lambda: not lab.live_jobs())
+        with pytest.raises(subprocess.TimeoutExpired):  # The driver may have a submit under way.
+            remover.wait(2)
+    finally:
+        driver.send_signal(signal.SIGCONT)
+    assert remover.wait() == 0, remover.stdout.read()
+    assert lab.state.ending.value == "cancelled"
+
+
 def test_dpdisp_submit_and_submission(lab):
     tasks = [lab.task("good", lab.gate()), lab.task("bad", f"{lab.gate()}; echo why >&2; exit 1")]
     (lab.root / "r.json").write_text('{"group_size": 2}')
