@@ -210,7 +210,9 @@ class Submission:
         from dispatcher.engine.commands import preview
 
         options = Options.checked(rerun=rerun, on_change=on_change, only=only, skip_failed=skip_failed)
-        return preview.plan(selecting.narrowed(self._request(options)))
+        with in_bulk():
+            request = selecting.narrowed(self._request(options))
+        return preview.plan(request)
 
     @staticmethod
     def starter(batch_type: str = "Shell") -> dict[str, Any]:

@@ -22,6 +22,7 @@ from dispatcher.engine.rules.room import Room, our_jobs
 from dispatcher.engine.session import Session
 from dispatcher.engine.target import run_prefix
 from dispatcher.helpers import paths
+from dispatcher.helpers.bulk import in_bulk
 from dispatcher.record import entries, results, stages
 from dispatcher.record.rows import TaskState
 from dispatcher.record.state import State
@@ -60,7 +61,8 @@ def foreseen(request: Request) -> Iterator[tuple[Driver, Reconciliation]]:
     choice = choose_record.choose(request, kin)
     record = choice.record
     with run.driving(Session(request, record)) as driver:
-        decided = Admission(driver, choice, kin).review(request.specs)
+        with in_bulk():
+            decided = Admission(driver, choice, kin).review(request.specs)
         if decided.moving:
             record.add(entries.RunRetired(driver.session.now(), clean=False, site=driver.site.target.site))
         record.add(*decided.entries)
